@@ -1,0 +1,275 @@
+//! The challenge and response with which both ends of a connection prove the job's token.
+//!
+//! | from | bytes |
+//! |---|---|
+//! | dialer | magic (8), has a token (1), digest of purpose (16) and of job (16), nonce (16) |
+//! | acceptor | verdict (1), nonce (16) |
+//! | dialer | HMAC-SHA-256 of all the above (32) |
+//! | acceptor | verdict (1), HMAC-SHA-256 of all the above (32) |
+//!
+//! The dialer proves first, so a stranger who connects learns nothing to test guesses against.
+
+use std::fmt;
+use std::io::{Read, Write};
+
+use hmac::{Hmac, Mac};
+use sha2::{Digest, Sha256};
+
+use crate::{Error, ErrorKind, Result};
+
+const MAGIC: &[u8; 8] = b"\xd1dist\x00\x00\x01";
+const DIGEST: usize = 16;
+const NONCE: usize = 16;
+const PROOF: usize = 32;
+
+/// A job's secret. It has no `Display`, and its `Debug` shows nothing.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Token(String);
+
+impl Token {
+    /// A token with the given text.
+    pub fn new(secret: impl Into<String>) -> Self {
+        Self(secret.into())
+    }
+
+    /// A fresh token of 128 random bits.
+    pub fn generate() -> Result<Self> {
+        random_id().map(Self)
+    }
+
+    /// The secret itself, for handing to the job's own processes.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+/// 128 random bits in hexadecimal, for naming a job or a session.
+pub fn random_id() -> Result<String> {
+    Ok(format!("{:032x}", u128::from_le_bytes(nonce()?)))
+}
+
+fn nonce() -> Result<[u8; NONCE]> {
+    let mut bytes = [0; NONCE];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get random bytes: {cause}")))?;
+    Ok(bytes)
+}
+
+/// What a process shows to prove that it belongs to a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The job's id, which is no secret. An acceptor whose id is empty serves any job.
+    pub job: String,
+    /// The job's secret. Both ends must have the same one, or both none.
+    pub token: Option<Token>,
+}
+
+impl Credentials {
+    /// Credentials for `job`.
+    pub fn new(job: impl Into<String>, token: Option<Token>) -> Self {
+        Self { job: job.into(), token }
+    }
+}
+
+const ACCEPTED: u8 = 0;
+const OTHER_PURPOSE: u8 = 1;
+const OTHER_JOB: u8 = 2;
+const DIALER_LACKS_TOKEN: u8 = 3;
+const ACCEPTOR_LACKS_TOKEN: u8 = 4;
+const OTHER_TOKEN: u8 = 5;
+
+fn refusal(verdict: u8) -> Error {
+    let reason = match verdict {
+        OTHER_PURPOSE => "the address belongs to another service or group",
+        OTHER_JOB => "the address is in use by another job; give each job its own port",
+        DIALER_LACKS_TOKEN => {
+            "the address belongs to a job with a token; to join it, set DIST_TOKEN to that token"
+        }
+        ACCEPTOR_LACKS_TOKEN => {
+            "the listening side has no token; set DIST_TOKEN on every process of the job or on none"
+        }
+        OTHER_TOKEN => {
+            "the tokens differ: the address is in use by another job, or DIST_TOKEN is not the \
+             same on every process"
+        }
+        _ => return not_ours(),
+    };
+    Error::new(ErrorKind::Unauthorized, reason)
+}
+
+fn not_ours() -> Error {
+    Error::new(ErrorKind::Protocol, "the other side does not speak this version of dist")
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Awaiting {
+    Magic,
+    Hello,
+    Challenge,
+    DialerProof,
+    AcceptorProof,
+    Nothing,
+}
+
+/// What to do after feeding a [`Handshake`].
+#[derive(Debug)]
+#[must_use]
+#[non_exhaustive]
+pub struct Step {
+    /// Bytes for the other side. Send them even after a refusal: they tell it why.
+    pub send: Vec<u8>,
+    /// How the handshake ended, once it has.
+    pub outcome: Option<Result<()>>,
+}
+
+/// One end of the handshake, with no socket or clock of its own.
+///
+/// Read exactly [`wanted`](Self::wanted) bytes, [`feed`](Self::feed) them, send what comes back,
+/// and repeat until there is an outcome.
+#[derive(Debug)]
+pub struct Handshake {
+    credentials: Credentials,
+    purpose: [u8; DIGEST],
+    nonce: [u8; NONCE],
+    transcript: Vec<u8>,
+    awaiting: Awaiting,
+}
+
+impl Handshake {
+    /// The first byte that a dialer sends, for servers that also speak another protocol.
+    pub const FIRST_BYTE: u8 = MAGIC[0];
+
+    /// The connecting end, and its first bytes. Both ends must name the same `purpose`.
+    pub fn dial(credentials: &Credentials, purpose: &str) -> Result<(Self, Vec<u8>)> {
+        let mut this = Self::accept(credentials, purpose)?;
+        let has_token = [u8::from(credentials.token.is_some())];
+        let job = digest(&credentials.job);
+        let hello = [&MAGIC[..], &has_token, &this.purpose, &job, &this.nonce].concat();
+        this.transcript.clone_from(&hello);
+        this.awaiting = Awaiting::Challenge;
+        Ok((this, hello))
+    }
+
+    /// The listening end.
+    pub fn accept(credentials: &Credentials, purpose: &str) -> Result<Self> {
+        Ok(Self {
+            credentials: credentials.clone(),
+            purpose: digest(purpose),
+            nonce: nonce()?,
+            transcript: Vec::new(),
+            awaiting: Awaiting::Magic,
+        })
+    }
+
+    /// How many bytes the next [`feed`](Self::feed) takes: at most 64, and 0 after the end.
+    pub fn wanted(&self) -> usize {
+        match self.awaiting {
+            Awaiting::Magic => MAGIC.len(),
+            Awaiting::Hello => 1 + 2 * DIGEST + NONCE,
+            Awaiting::Challenge => 1 + NONCE,
+            Awaiting::DialerProof => PROOF,
+            Awaiting::AcceptorProof => 1 + PROOF,
+            Awaiting::Nothing => 0,
+        }
+    }
+
+    /// Takes the other side's next [`wanted`](Self::wanted) bytes.
+    pub fn feed(&mut self, bytes: &[u8]) -> Step {
+        if bytes.len() != self.wanted() {
+            return self.end(Vec::new(), Err(not_ours()));
+        }
+        match self.awaiting {
+            Awaiting::Magic if bytes == MAGIC => self.proceed(bytes, Vec::new(), Awaiting::Hello),
+            Awaiting::Magic | Awaiting::Nothing => self.end(Vec::new(), Err(not_ours())),
+            Awaiting::Hello => {
+                let verdict = self.judge_hello(bytes);
+                let challenge = [&[verdict][..], &self.nonce].concat();
+                if verdict != ACCEPTED {
+                    return self.end(challenge, Err(refusal(verdict)));
+                }
+                self.proceed(bytes, challenge, Awaiting::DialerProof)
+            }
+            Awaiting::Challenge | Awaiting::AcceptorProof if bytes[0] != ACCEPTED => {
+                self.end(Vec::new(), Err(refusal(bytes[0])))
+            }
+            Awaiting::Challenge => {
+                self.transcript.extend_from_slice(bytes);
+                let proof = self.mac().finalize().into_bytes().to_vec();
+                self.proceed(&[], proof, Awaiting::AcceptorProof)
+            }
+            Awaiting::DialerProof => {
+                if self.mac().verify_slice(bytes).is_err() {
+                    return self.end(vec![OTHER_TOKEN; 1 + PROOF], Err(refusal(OTHER_TOKEN)));
+                }
+                self.transcript.extend_from_slice(bytes);
+                let proof = self.mac().finalize().into_bytes();
+                self.end([&[ACCEPTED][..], &proof].concat(), Ok(()))
+            }
+            Awaiting::AcceptorProof => {
+                let proved = self.mac().verify_slice(&bytes[1..]);
+                self.end(Vec::new(), proved.map_err(|_| refusal(OTHER_TOKEN)))
+            }
+        }
+    }
+
+    /// Runs the rest of the handshake on a blocking stream, whose own timeouts bound the wait.
+    pub fn finish(mut self, stream: &mut (impl Read + Write)) -> Result<()> {
+        let broken = |cause| Error::io("complete the handshake", cause);
+        loop {
+            let mut bytes = vec![0; self.wanted()];
+            stream.read_exact(&mut bytes).map_err(broken)?;
+            let step = self.feed(&bytes);
+            let sent = stream.write_all(&step.send).map_err(broken);
+            match step.outcome {
+                Some(outcome) => return outcome.and(sent),
+                None => sent?,
+            }
+        }
+    }
+
+    fn judge_hello(&self, hello: &[u8]) -> u8 {
+        let Credentials { job, token } = &self.credentials;
+        if hello[1..][..DIGEST] != self.purpose {
+            OTHER_PURPOSE
+        } else if !job.is_empty() && hello[1 + DIGEST..][..DIGEST] != digest(job) {
+            OTHER_JOB
+        } else {
+            match (hello[0] != 0, token.is_some()) {
+                (false, true) => DIALER_LACKS_TOKEN,
+                (true, false) => ACCEPTOR_LACKS_TOKEN,
+                _ => ACCEPTED,
+            }
+        }
+    }
+
+    /// The two proofs cover transcripts of different lengths, so neither can be sent back.
+    fn mac(&self) -> Hmac<Sha256> {
+        let key = self.credentials.token.as_ref().map_or("", Token::expose);
+        let mac = Hmac::<Sha256>::new_from_slice(key.as_bytes()).expect("HMAC takes any key");
+        mac.chain_update(&self.transcript)
+    }
+
+    fn proceed(&mut self, received: &[u8], send: Vec<u8>, next: Awaiting) -> Step {
+        self.transcript.extend_from_slice(received);
+        self.transcript.extend_from_slice(&send);
+        self.awaiting = next;
+        Step { send, outcome: None }
+    }
+
+    fn end(&mut self, send: Vec<u8>, outcome: Result<()>) -> Step {
+        self.awaiting = Awaiting::Nothing;
+        Step { send, outcome: Some(outcome) }
+    }
+}
+
+pub(crate) fn digest(bytes: impl AsRef<[u8]>) -> [u8; DIGEST] {
+    let full = Sha256::digest(bytes);
+    std::array::from_fn(|i| full[i])
+}

@@ -1,0 +1,44 @@
+//! The key-value store through which ranks find each other.
+
+mod memory;
+mod prefix;
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+pub use memory::MemoryStore;
+pub use prefix::PrefixStore;
+
+use crate::Result;
+
+/// A key-value store that all ranks of a job share.
+///
+/// Each call takes effect atomically, and before it returns.
+pub trait Store: Debug + Send + Sync {
+    /// Stores `value` under `key`, replacing what was there.
+    fn set(&self, key: &str, value: &[u8]) -> Result<()>;
+
+    /// Waits until `key` exists and returns its value. Never blocks another thread's call.
+    ///
+    /// Fails with [`Timeout`](crate::ErrorKind::Timeout) if the key is still absent after
+    /// `timeout`; the store stays usable.
+    fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>>;
+
+    /// The value of `key`, if it exists now. An empty value is not an absent one.
+    fn try_get(&self, key: &str) -> Result<Option<Vec<u8>>>;
+
+    /// Adds `delta` to the counter at `key` and returns the new total.
+    ///
+    /// An absent key counts as 0, the total wraps, and it is stored as decimal text. A value
+    /// that is no number is an error.
+    fn add(&self, key: &str, delta: i64) -> Result<i64>;
+
+    /// Stores `desired` if the value is `expected`, and returns the value now stored.
+    ///
+    /// As in PyTorch, an empty `expected` also matches an absent key, so `b""` claims a key for
+    /// the first caller. `None` means that the key is still absent.
+    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Option<Vec<u8>>>;
+
+    /// Removes `key`, and says whether it existed.
+    fn delete(&self, key: &str) -> Result<bool>;
+}

@@ -1,0 +1,1 @@
+//! Small programs that use `dist`; each is a file in `src/bin`.

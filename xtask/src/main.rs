@@ -1,0 +1,30 @@
+//! Development tasks, run as `cargo xtask`.
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A command's exit status, or the error to print before exiting with 1.
+type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+
+/// Development tasks.
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+fn dispatch(command: Command) -> Outcome {
+    match command {}
+}
+
+fn main() -> ExitCode {
+    dispatch(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("xtask: {error}");
+        ExitCode::FAILURE
+    })
+}
