@@ -1,8 +1,11 @@
 //! `distctl`: arguments and printing. The work is done in the libraries.
 
+mod env;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::LevelFilter;
 
 /// A command's exit status, or the error to print before exiting with 1.
 type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
@@ -16,13 +19,26 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Env(env::Args),
+}
 
 fn dispatch(command: Command) -> Outcome {
-    match command {}
+    match command {
+        Command::Env(args) => env::run(args),
+    }
+}
+
+/// Bad settings are reported by the commands that need them.
+fn log_to_stderr() {
+    let settings = dist_env::Settings::load(&dist_env::Environment::current()).unwrap_or_default();
+    let level = settings.get("log").and_then(|level| level.parse().ok());
+    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    logger.without_time().with_max_level(level.unwrap_or(LevelFilter::WARN)).init();
 }
 
 fn main() -> ExitCode {
+    log_to_stderr();
     dispatch(Cli::parse().command).unwrap_or_else(|error| {
         eprintln!("distctl: {error}");
         ExitCode::FAILURE

@@ -1,0 +1,90 @@
+//! `distctl env`: what this process's environment resolves to.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use dist_env::{Environment, Identity, Launcher, Rendezvous, Settings, StoreHost};
+use serde_json::{Value, json};
+
+use crate::Outcome;
+
+/// Show who this process would be in a job, its settings, and where each value came from.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  srun -N 2 -n 4 distctl env --json")]
+pub(crate) struct Args {
+    /// Print the identity as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> Outcome {
+    let env = Environment::current();
+    let settings = Settings::load(&env)?;
+    let me = Identity::detect(&env, &settings)?;
+    let rendezvous = Rendezvous::resolve(&env, &settings, &me)?;
+    let mut fields = vec![
+        ("launcher", json!(me.launcher.map(Launcher::name))),
+        ("rank", json!(me.rank)),
+        ("world_size", json!(me.world_size)),
+        ("local_rank", json!(me.local_rank)),
+        ("local_world_size", json!(me.local_world_size)),
+        ("node_rank", json!(me.node_rank)),
+        ("nnodes", json!(me.nnodes)),
+        ("master_addr", json!(me.master_addr)),
+        ("master_port", json!(me.master_port)),
+    ];
+    if me.launcher == Some(Launcher::Slurm) {
+        fields.push(("hosts", json!(me.hosts)));
+    }
+    let text = if args.json {
+        format!("{}\n", Value::from_iter(fields))
+    } else {
+        table(&fields, &me, &rendezvous, &settings)
+    };
+    // One write, so that the ranks of a job do not tear each other's lines.
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn table(
+    fields: &[(&str, Value)],
+    me: &Identity,
+    rendezvous: &Rendezvous,
+    settings: &Settings,
+) -> String {
+    let row = |name: &str, value: &str, origin: &str| {
+        format!("{}\n", format!("{name:<24} {value:<24} {origin}").trim_end())
+    };
+    let mut text = row("IDENTITY", "VALUE", "FROM");
+    for (name, value) in fields {
+        text += &row(name, &plain(value), me.origin(name).unwrap_or_default());
+    }
+    text += &row("rendezvous", &describe(rendezvous), "");
+    text += "\n";
+    text += &row("SETTING", "VALUE", "FROM");
+    for setting in settings.iter() {
+        text += &row(setting.key, setting.value.unwrap_or("-"), setting.origin);
+    }
+    text
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(","),
+        other => other.to_string(),
+    }
+}
+
+fn describe(rendezvous: &Rendezvous) -> String {
+    match rendezvous {
+        Rendezvous::Alone => "none: this process runs alone".into(),
+        Rendezvous::Tcp(at, StoreHost::Rank0) => format!("tcp://{at}, served by rank 0"),
+        Rendezvous::Tcp(at, StoreHost::Torch) => format!("tcp://{at}, served by PyTorch"),
+        Rendezvous::Tcp(at, _) => format!("tcp://{at}, served by distctl"),
+        Rendezvous::File(path) => format!("file://{}", path.display()),
+        Rendezvous::ThisNode => "on this node; no address is needed".into(),
+        _ => "over MPI; in a build without the mpi feature, set MASTER_ADDR".into(),
+    }
+}

@@ -1,0 +1,80 @@
+//! Every setting, one line each. docs/settings.md lists the same keys.
+
+use dist_core::Result;
+
+use self::Kind::{Choice, Count, Duration, InitMethod, Name, Secret, Size, Switch, Text};
+use crate::values::{parse_choice, parse_switch};
+use crate::{Rendezvous, config_error, parse_duration, parse_size};
+
+const LAUNCHERS: &[&str] = &["auto", "none", "torchrun", "openmpi", "mpich", "mpi", "slurm"];
+
+/// Key, kind and default. Key `a.b` is `b` in table `[a]` of the file, and variable `DIST_A_B`.
+/// Every setting but the token reaches backends in `GroupOptions::params`.
+pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
+    ("advertise_addr", Text, None),
+    ("backend", Name, Some("cpu")),
+    ("check_device_calls", Switch, Some("false")),
+    ("deterministic", Switch, Some("false")),
+    ("flight_dir", Text, None),
+    ("host_name", Text, None),
+    ("init_method", InitMethod, Some("env://")),
+    ("job_id", Text, None),
+    ("keepalive", Duration, Some("30")),
+    ("launcher", Choice(LAUNCHERS), Some("auto")),
+    ("log", Choice(&["off", "error", "warn", "info", "debug", "trace"]), Some("warn")),
+    ("plugin_path", Text, None),
+    ("store_host", Choice(&["auto", "external", "torch"]), Some("auto")),
+    ("timeout", Duration, Some("1800")),
+    ("token", Secret, None),
+    ("transport", Choice(&["auto", "shm", "tcp"]), Some("auto")),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Kept as typed.
+    Text,
+    /// Text that is never shown.
+    Secret,
+    /// Names in any letter case, or a path.
+    Name,
+    Choice(&'static [&'static str]),
+    /// `true` or `false`.
+    Switch,
+    /// Seconds, above zero.
+    Duration,
+    /// Bytes.
+    #[allow(dead_code, reason = "for backends' settings")]
+    Size,
+    /// A whole number.
+    #[allow(dead_code, reason = "for backends' settings")]
+    Count,
+    InitMethod,
+}
+
+impl Kind {
+    /// The one spelling of `typed` that readers of the setting see.
+    pub(super) fn normalise(self, typed: &str) -> Result<String> {
+        let text = typed.trim();
+        Ok(match self {
+            Text | Secret => text.to_owned(),
+            Name if text.contains('/') => text.to_owned(),
+            Name => text.to_lowercase().split_whitespace().collect(),
+            Choice(choices) => parse_choice(text, choices)?.to_owned(),
+            Switch => parse_switch(text)?.to_string(),
+            Duration => match parse_duration(text)? {
+                std::time::Duration::ZERO => {
+                    return Err(config_error(format!(
+                        "{text:?} leaves no time; to wait very long, write 365d"
+                    )));
+                }
+                duration => duration.as_secs_f64().to_string(),
+            },
+            Size => parse_size(text)?.to_string(),
+            Count => text
+                .parse::<u64>()
+                .map_err(|_| config_error(format!("{text:?} is not a whole number")))?
+                .to_string(),
+            InitMethod => Rendezvous::from_url(text).map(|_| text.to_owned())?,
+        })
+    }
+}
