@@ -1,0 +1,135 @@
+//! The TCP store's server.
+
+mod event_loop;
+mod listen;
+
+use std::net::SocketAddr;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use dist_core::auth::{Credentials, random_id};
+use dist_core::{Error, ErrorKind, Result};
+use mio::Waker;
+
+use crate::protocol::Machine;
+use crate::{limits, net};
+use event_loop::EventLoop;
+
+/// Whom a [`TcpServer`] serves, and how much it keeps.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ServerOptions {
+    /// What clients must match. An empty job id serves any job.
+    pub credentials: Credentials,
+    /// Whether a server with a token admits PyTorch clients from beyond loopback. They cannot
+    /// prove the token, and get a key space of their own. Default: no.
+    pub admit_remote_pytorch: bool,
+    /// Bytes in each key space. Default: [`limits::STORE_BYTES`].
+    pub capacity: usize,
+    /// How soon a client behind a cut network counts as gone. Default: 30 s.
+    pub keepalive: Duration,
+}
+
+impl ServerOptions {
+    /// The defaults, for a server of the job that `credentials` describe.
+    pub fn new(credentials: Credentials) -> Self {
+        Self {
+            credentials,
+            admit_remote_pytorch: false,
+            capacity: limits::STORE_BYTES,
+            keepalive: net::DEFAULT_KEEPALIVE,
+        }
+    }
+}
+
+impl Default for ServerOptions {
+    /// A server with no token, for any job.
+    fn default() -> Self {
+        Self::new(Credentials::default())
+    }
+}
+
+/// A store server on a thread of its own, for [`TcpStore`](crate::TcpStore) and PyTorch clients.
+///
+/// Dropping it closes every connection and frees the port before returning.
+#[derive(Debug)]
+pub struct TcpServer {
+    address: SocketAddr,
+    /// Takes how long to linger.
+    stop: Sender<Duration>,
+    waker: Waker,
+    thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl TcpServer {
+    /// Listens on `host`, or on every interface if that is empty. Port 0 picks a free port.
+    ///
+    /// A port that is taken is an [`ErrorKind::Unavailable`] error.
+    pub fn bind(host: &str, port: u16, options: &ServerOptions) -> Result<Self> {
+        let listener = listen::listen(host, port)?;
+        let failed = |cause| Error::io("start the store's server", cause);
+        let address = listener.local_addr().map_err(failed)?;
+        if options.credentials.token.is_none() && !net::is_loopback(address.ip()) {
+            tracing::warn!(
+                "the store listens on {address} with no token, so whoever reaches that port can \
+                 read and change its keys; set DIST_TOKEN to the same secret on every node"
+            );
+        }
+        let id = random_id()?;
+        let machine = Machine::new(options, std::array::from_fn(|i| id.as_bytes()[i]));
+        let (stop, stopped) = mpsc::channel();
+        let (event_loop, waker) =
+            EventLoop::new(listener, machine, options.keepalive).map_err(failed)?;
+        let thread = thread::Builder::new()
+            .name("dist-store".into())
+            .spawn(move || event_loop.run(&stopped))
+            .map_err(failed)?;
+        Ok(Self { address, stop, waker, thread: Some(thread) })
+    }
+
+    /// Listens for clients that will dial `master`: on loopback only if `master` is a loopback
+    /// address or `localhost`, and otherwise on every interface.
+    pub fn bind_for_master(master: &str, port: u16, options: &ServerOptions) -> Result<Self> {
+        Self::bind(if net::means_loopback(master) { master } else { "" }, port, options)
+    }
+
+    /// The address and port that the server listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until its clients have left, then stops.
+    ///
+    /// It waits up to `timeout` for clients that called [`hold`](crate::TcpStore::hold), and at
+    /// most a second for others. If a holder stays, the server stops all the same and the result
+    /// is an [`ErrorKind::Timeout`] error.
+    pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        self.stop(timeout)
+    }
+
+    /// Serves for as long as the process lives. Returns only if the server fails.
+    pub fn serve_forever(mut self) -> Result<()> {
+        self.join()
+    }
+
+    fn stop(&mut self, linger: Duration) -> Result<()> {
+        if self.thread.is_some() && self.stop.send(linger).is_ok() {
+            self.waker.wake().map_err(|cause| Error::io("stop the store's server", cause))?;
+        }
+        self.join()
+    }
+
+    fn join(&mut self) -> Result<()> {
+        let Some(thread) = self.thread.take() else { return Ok(()) };
+        thread.join().map_err(|_| Error::new(ErrorKind::Io, "the store's server panicked"))?
+    }
+}
+
+impl Drop for TcpServer {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop(Duration::ZERO) {
+            tracing::debug!("{error}");
+        }
+    }
+}
