@@ -1,15 +1,59 @@
-//! Traits for stores and backends, and the safe group that runs collectives over them.
+//! The traits that stores and backends implement, and the safe [`Group`] that programs use.
+//!
+//! - **Operations are data.** A [`Call`] is a value, and a backend runs batches of them over
+//!   untyped buffers. So checks, numbering, the flight recorder and background progress are
+//!   written once, here.
+//! - **No sockets, environment or globals.** Several worlds can live in one process, and ranks
+//!   may be threads.
+//! - **One [`Error`].** A failure in flight ends its group and keeps the first cause.
+//!
+//! Programs usually get their first group from `dist_runtime::init`.
+//!
+//! ```
+//! use dist_core::{Call, Group, ReduceOp, Result};
+//!
+//! /// Averages gradients over a group while `other_work` runs.
+//! fn step(group: &Group, gradients: &mut [f32], other_work: impl FnOnce()) -> Result<()> {
+//!     group.scope(|scope| {
+//!         scope.start(Call::all_reduce(gradients, ReduceOp::Avg))?;
+//!         other_work();
+//!         Ok(())
+//!     })
+//! }
+//!
+//! let mut gradients = [1.0, 2.0];
+//! step(&Group::solo()?, &mut gradients, || {})?;
+//! assert_eq!(gradients, [1.0, 2.0]);
+//! # Ok::<(), dist_core::Error>(())
+//! ```
 
 pub mod auth;
+pub mod backend;
+mod buffer;
+mod call;
+mod dtype;
 mod error;
+pub mod flight;
+mod group;
+mod options;
+mod rollcall;
 mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use backend::{Backend, Backends, Communicator};
+pub use buffer::{Buf, BufMut, Device};
+pub use call::Call;
+pub use dtype::{DType, Element, OpKind, ReduceOp};
 pub use error::{Error, ErrorKind, Result};
+pub use group::{Group, Pending, Scope, SharedBuffer, Stats, Work};
+pub use half::{bf16, f16};
+pub use options::GroupOptions;
+pub use rollcall::{Process, RollCall};
 pub use store::{MemoryStore, PrefixStore, Store};
 
-/// Nothing in this crate panics while it holds a lock, so poisoning carries no news.
+/// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.
+#[inline]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

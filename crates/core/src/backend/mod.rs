@@ -1,0 +1,215 @@
+//! What a backend implements, and what it gets.
+//!
+//! A backend moves and combines bytes. Checking arguments, numbering and recording calls, keeping
+//! the first failure and running calls in the background are [`Group`](crate::Group)'s work.
+#![allow(unsafe_code)]
+
+mod op;
+mod signature;
+
+use std::fmt::{self, Debug};
+use std::ops::DerefMut;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use op::Op;
+pub use signature::{Signature, disagreement, name_ranks};
+
+pub use crate::buffer::RawBuf;
+use crate::{Error, GroupOptions, Result, RollCall, Store};
+
+/// A way to connect ranks.
+pub trait Backend: Debug + Send + Sync {
+    /// The name that users select it by.
+    fn name(&self) -> &str;
+
+    /// What was found if the backend can work here, such as a version, or why it cannot.
+    /// Never panics.
+    fn probe(&self, options: &GroupOptions) -> Result<String>;
+
+    /// Connects this rank to the other members, which all make the same call.
+    ///
+    /// Settings that choose an algorithm must be compared across ranks here. A group of one rank
+    /// has no host communicator, so only a device backend is asked for one.
+    fn connect(&self, request: &Connect) -> Result<Box<dyn Communicator>>;
+}
+
+/// The backends of a world: one for host memory, and perhaps one for device memory.
+#[derive(Clone, Debug)]
+pub struct Backends {
+    pub(crate) host: Arc<dyn Backend>,
+    pub(crate) device: Option<Arc<dyn Backend>>,
+}
+
+impl Backends {
+    /// `host` runs every call on host memory, barriers and serde values.
+    pub fn new(host: Arc<dyn Backend>) -> Self {
+        Self { host, device: None }
+    }
+
+    /// `device` runs the calls on the memory of [`GroupOptions::device`].
+    #[must_use]
+    pub fn with_device(self, device: Arc<dyn Backend>) -> Self {
+        Self { device: Some(device), ..self }
+    }
+}
+
+/// Asks, without blocking, whether something else has failed.
+#[derive(Clone, Default)]
+pub struct FailureWatch(Option<Arc<dyn Fn() -> Option<Error> + Send + Sync>>);
+
+impl FailureWatch {
+    /// A watch that calls `ask`. The default one never reports a failure.
+    pub fn new(ask: impl Fn() -> Option<Error> + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(ask)))
+    }
+
+    /// The failure, if there has been one.
+    pub fn get(&self) -> Option<Error> {
+        self.0.as_ref().and_then(|ask| ask())
+    }
+}
+
+impl Debug for FailureWatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("FailureWatch").field(&self.get()).finish()
+    }
+}
+
+/// One rank's request to join a group.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Connect {
+    /// The group's name.
+    pub name: String,
+    /// This rank's index in `members`.
+    pub rank: usize,
+    /// The global rank of each member. Errors name ranks by these.
+    pub members: Arc<[usize]>,
+    /// Keys that nobody has used before and that only this group's backend sees. Delete what you
+    /// set, wait in short slices (as [`RollCall`] does), and do not keep it past `connect`.
+    pub store: Arc<dyn Store>,
+    /// The world's settings.
+    pub options: GroupOptions,
+    /// For a device backend: the failure of the same group's host communicator, which is the
+    /// first to notice a dead peer.
+    pub host_failure: FailureWatch,
+    /// The first failure that this rank saw in any group of its world. A rank that leaves can
+    /// pass it on, so that its peers blame the cause and not the messenger.
+    pub world_failure: FailureWatch,
+}
+
+impl Connect {
+    /// A request whose watches never report a failure.
+    pub fn new(
+        name: impl Into<String>,
+        rank: usize,
+        members: Arc<[usize]>,
+        store: Arc<dyn Store>,
+        options: GroupOptions,
+    ) -> Self {
+        let (host_failure, world_failure) = Default::default();
+        Self { name: name.into(), rank, members, store, options, host_failure, world_failure }
+    }
+
+    /// A roll call of the members, on [`store`](Self::store).
+    pub fn roll_call(&self) -> RollCall<'_> {
+        let GroupOptions { host, timeout, .. } = &self.options;
+        RollCall::new(&*self.store, self.rank, self.members.len(), host, *timeout)
+            .with_global_ranks(&self.members)
+    }
+}
+
+/// What a batch of ops runs under.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Context {
+    /// The number of the batch's first collective, counted from 1; 0 for sends and receives.
+    pub sequence: u64,
+    /// How long the batch may wait. It can be `Duration::MAX`, so add it to no `Instant`.
+    pub timeout: Duration,
+}
+
+impl Context {
+    /// A context with these values.
+    pub const fn new(sequence: u64, timeout: Duration) -> Self {
+        Self { sequence, timeout }
+    }
+}
+
+/// How a new group comes from an existing one.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Derivation<'a> {
+    /// Every rank takes part; those with one colour form a group, ordered as in the request.
+    Split {
+        /// This rank's colour, renumbered from 0.
+        colour: usize,
+    },
+    /// The group has been aborted, and all but the `lost` ranks of it take part.
+    Shrink {
+        /// Ranks of the old group.
+        lost: &'a [usize],
+    },
+}
+
+/// Zeroed memory, aligned to 8 bytes or more, that a communicator can reduce with no staging copy.
+pub trait SharedMemory: DerefMut<Target = [u8]> + Debug + Send + Sync {}
+
+/// One rank's connection to a group.
+///
+/// Dropping it never waits for peers.
+///
+/// # Safety
+/// Once [`run`](Self::run) returns, even with an error, the implementation must never touch the
+/// ops' host buffers again; device buffers only through work enqueued on their stream. It must
+/// not write inputs or anything outside the outputs.
+pub unsafe trait Communicator: Debug + Send + Sync {
+    /// Runs `ops`: collectives, one after the other, or else sends and receives, all at once.
+    ///
+    /// It returns when host buffers are done with, or when device work is enqueued. An error of
+    /// kind `Unsupported` or `InvalidArgument` promises that nothing was sent; any other is final
+    /// and is followed by [`abort`](Self::abort). The group adds its name and the call to errors.
+    ///
+    /// # Safety
+    /// `ops` is not empty and is as [`Op`] describes; its buffers are valid and on one device and
+    /// stream. No two threads run collectives at once. Sends and receives may run on other
+    /// threads meanwhile.
+    unsafe fn run(&self, ops: &[Op<'_>], context: Context) -> Result<()>;
+
+    /// Makes every wait, present and future, fail with `cause`, on the other ranks too if it can.
+    /// It may be called from any thread, any number of times; the first failure stands.
+    fn abort(&self, cause: &Error);
+
+    /// The failure that has ended this communicator, even if no call has met it yet.
+    fn failure(&self) -> Option<Error>;
+
+    /// How long calls have waited for other ranks so far, if the backend knows.
+    fn waited(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Allocates `bytes` (more than 0) on every rank, or returns `None` on every rank if shared
+    /// memory would not help.
+    ///
+    /// # Safety
+    /// This is a collective, numbered by `context`, as far as [`run`](Self::run)'s rule goes.
+    unsafe fn alloc_shared(
+        &self,
+        bytes: usize,
+        context: Context,
+    ) -> Result<Option<Box<dyn SharedMemory>>> {
+        let _ = (bytes, context);
+        Ok(None)
+    }
+
+    /// A shortcut to a new communicator. If every rank gets `None`, [`Backend::connect`] is used.
+    fn derive(
+        &self,
+        how: Derivation<'_>,
+        request: &Connect,
+    ) -> Result<Option<Box<dyn Communicator>>> {
+        let _ = (how, request);
+        Ok(None)
+    }
+}

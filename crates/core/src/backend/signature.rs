@@ -1,0 +1,160 @@
+//! What the ranks of a collective must agree on, and the words for when they do not.
+
+use std::fmt::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::Op;
+use crate::{DType, Error, ErrorKind, OpKind, ReduceOp};
+
+/// A call without its buffers. In a collective it is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Signature([u64; 3]);
+
+const UNEVEN: u64 = 1 << 20;
+const SEQUENCE_SHIFT: u32 = 21;
+
+impl Signature {
+    /// The signature of `op` as its group's collective number `sequence` (0 for send and receive).
+    #[inline]
+    pub fn of(op: &Op<'_>, sequence: u64) -> Self {
+        let (count, detail) = match (op.kind, op.input_counts.or(op.output_counts)) {
+            // These counts differ from rank to rank, so backends compare them pair by pair.
+            (OpKind::AllToAll, Some(_)) => (0, 0),
+            (_, Some(counts)) => (op.input.count.max(op.output.count), fingerprint(counts)),
+            (OpKind::Send | OpKind::Recv, _) => {
+                (op.input.count | op.output.count, (op.peer as u64) << 32 | u64::from(op.tag))
+            }
+            (OpKind::AllGather, _) => (op.input.count, op.rows as u64),
+            (OpKind::Scatter, _) => (op.output.count, op.peer as u64),
+            _ => (op.input.count, op.peer as u64),
+        };
+        let uneven = op.input_counts.is_some() || op.output_counts.is_some();
+        let head = op.kind as u64
+            | (op.input.dtype as u64) << 8
+            | op.reduce.map_or(0, |reduce| reduce as u64) << 16
+            | if uneven { UNEVEN } else { 0 }
+            | sequence << SEQUENCE_SHIFT;
+        Self([head, count as u64, detail])
+    }
+
+    /// The form that travels with messages.
+    #[inline]
+    pub const fn to_words(self) -> [u64; 3] {
+        self.0
+    }
+
+    /// The inverse of [`to_words`](Self::to_words). Any words are safe to compare and print.
+    #[inline]
+    pub const fn from_words(words: [u64; 3]) -> Self {
+        Self(words)
+    }
+
+    /// The collective's number in its group.
+    #[inline]
+    pub const fn sequence(self) -> u64 {
+        self.0[0] >> SEQUENCE_SHIFT
+    }
+
+    pub(crate) fn kind(self) -> Option<OpKind> {
+        OpKind::from_code(self.0[0] as u8)
+    }
+
+    pub(crate) fn dtype(self) -> Option<DType> {
+        DType::from_code((self.0[0] >> 8) as u8)
+    }
+
+    pub(crate) fn count(self) -> u64 {
+        self.0[1]
+    }
+}
+
+fn fingerprint(counts: &[usize]) -> u64 {
+    counts.iter().fold(0x243f_6a88_85a3_08d3, |hash, &count| {
+        let mixed = (hash ^ count as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        mixed ^ mixed >> 29
+    })
+}
+
+impl fmt::Display for Signature {
+    /// Such as `all_reduce #41 (f32, sum, count 1024)`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [head, count, detail] = self.0;
+        let (Some(kind), Some(dtype)) = (self.kind(), self.dtype()) else {
+            return f.write_str("an unknown call");
+        };
+        write!(f, "{kind}")?;
+        if kind.is_collective() {
+            write!(f, " #{}", self.sequence())?;
+        }
+        if kind == OpKind::Barrier {
+            return Ok(());
+        }
+        write!(f, " ({dtype}")?;
+        if let Some(reduce) = ReduceOp::from_code((head >> 16) as u8 & 0xf) {
+            write!(f, ", {reduce}")?;
+        }
+        let (peer, tag) = (detail >> 32, detail as u32);
+        match kind {
+            OpKind::AllToAll if head & UNEVEN != 0 => write!(f, ", uneven counts)"),
+            _ if head & UNEVEN != 0 => {
+                write!(f, ", uneven counts with total {count} and checksum {detail:x})")
+            }
+            OpKind::Send => write!(f, ", count {count}, to group rank {peer}, tag {tag})"),
+            OpKind::Recv => write!(f, ", count {count}, from group rank {peer}, tag {tag})"),
+            OpKind::AllGather if detail != 1 => write!(f, ", count {count}, {detail} rows)"),
+            _ if kind.has_root() => write!(f, ", count {count}, root {detail})"),
+            _ => write!(f, ", count {count})"),
+        }
+    }
+}
+
+/// Names ranks compactly: `rank 2`, or `ranks 0-3, 7`. A long list is cut short.
+pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    const MOST_RUNS: usize = 32;
+    let mut ranks: Vec<usize> = ranks.into_iter().collect();
+    ranks.sort_unstable();
+    let mut text = String::from(if ranks.len() == 1 { "rank" } else { "ranks" });
+    for (index, run) in ranks.chunk_by(|a, b| b - a == 1).enumerate() {
+        let comma = if index == 0 { "" } else { "," };
+        let _ = match run {
+            _ if index == MOST_RUNS => return format!("{text}, ... ({} in all)", ranks.len()),
+            [first, .., last] => write!(text, "{comma} {first}-{last}"),
+            _ => write!(text, "{comma} {}", run[0]),
+        };
+    }
+    text
+}
+
+/// The error for ranks that should all have the same `what` but do not, or `None` if they do.
+///
+/// `values` pairs global ranks with what each has. The error lists them all, the rarest first,
+/// and blames a rank if its value is rarer than any other.
+pub fn disagreement<T: PartialEq + fmt::Display>(
+    what: &str,
+    values: impl IntoIterator<Item = (usize, T)>,
+) -> Option<Error> {
+    const MOST_SHOWN: usize = 16;
+    let mut camps: Vec<(T, Vec<usize>)> = Vec::new();
+    for (rank, value) in values {
+        match camps.iter_mut().find(|(theirs, _)| *theirs == value) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => camps.push((value, vec![rank])),
+        }
+    }
+    camps.sort_by_key(|(_, ranks)| ranks.len());
+    let [(_, rarest), (_, next), ..] = camps.as_slice() else { return None };
+    let culprit = (rarest.len() < next.len()).then(|| rarest[0]);
+    let mut message = match culprit {
+        Some(_) => format!("mismatch: the {what} differs on {}", name_ranks(rarest.clone())),
+        None => format!("mismatch: the {what} differs between ranks"),
+    };
+    for (value, ranks) in camps.iter().take(MOST_SHOWN) {
+        let _ = write!(message, "\n  {}: {value}", name_ranks(ranks.clone()));
+    }
+    if camps.len() > MOST_SHOWN {
+        let _ = write!(message, "\n  and {} more", camps.len() - MOST_SHOWN);
+    }
+    let error = Error::new(ErrorKind::Mismatch, message);
+    Some(culprit.into_iter().fold(error, Error::with_peer))
+}

@@ -1,0 +1,170 @@
+//! Borrowed buffers whose dtype and device are known at run time.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::{DType, Element, Error, ErrorKind, Result};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// Ordinary memory.
+    #[default]
+    Host,
+    /// The CUDA device with this ordinal.
+    Cuda(u32),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// A buffer as backends see it: a description that borrows nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RawBuf {
+    /// The first element, aligned for `dtype`.
+    pub ptr: *mut u8,
+    /// The number of elements.
+    pub count: usize,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// Where the memory lives.
+    pub device: Device,
+    /// For device memory, the stream that orders the call; null is the default stream.
+    pub stream: *mut c_void,
+}
+
+// SAFETY: plain data; every use of the pointers is unsafe and makes its own argument.
+unsafe impl Send for RawBuf {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for RawBuf {}
+
+impl RawBuf {
+    /// Describes host memory.
+    #[inline]
+    pub const fn host(ptr: *mut u8, count: usize, dtype: DType) -> Self {
+        Self { ptr, count, dtype, device: Device::Host, stream: std::ptr::null_mut() }
+    }
+
+    /// Describes memory on `device`, used in the order of `stream`.
+    #[must_use]
+    pub const fn on(self, device: Device, stream: *mut c_void) -> Self {
+        Self { device, stream, ..self }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub const fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    /// Describes `count` elements from element `start` on.
+    #[inline]
+    #[must_use]
+    pub const fn part(self, start: usize, count: usize) -> Self {
+        Self { ptr: self.ptr.wrapping_add(start * self.dtype.size()), count, ..self }
+    }
+
+    fn from_bytes(ptr: *mut u8, len: usize, dtype: DType) -> Result<Self> {
+        let size = dtype.size();
+        let problem = if !len.is_multiple_of(size) {
+            format!("{len} bytes are not a whole number of {dtype} elements")
+        } else if len == 0 {
+            return Ok(Self::host(std::ptr::without_provenance_mut(size), 0, dtype));
+        } else if !ptr.addr().is_multiple_of(size) {
+            format!("a buffer of {dtype} must start at a multiple of {size} bytes, not at {ptr:p}")
+        } else {
+            return Ok(Self::host(ptr, len / size, dtype));
+        };
+        Err(Error::new(ErrorKind::InvalidArgument, problem))
+    }
+}
+
+/// A buffer that a call reads. Slices, arrays and vectors of any [`Element`] convert to it.
+#[derive(Clone, Copy, Debug)]
+pub struct Buf<'a>(pub(crate) RawBuf, PhantomData<&'a [u8]>);
+
+/// A buffer that a call writes. Slices, arrays and vectors of any [`Element`] convert to it.
+#[derive(Debug)]
+pub struct BufMut<'a>(pub(crate) RawBuf, PhantomData<&'a mut [u8]>);
+
+impl<'a> Buf<'a> {
+    /// Views `bytes` as elements of a dtype chosen at run time.
+    pub fn from_bytes(bytes: &'a [u8], dtype: DType) -> Result<Self> {
+        let raw = RawBuf::from_bytes(bytes.as_ptr().cast_mut(), bytes.len(), dtype)?;
+        Ok(Self(raw, PhantomData))
+    }
+
+    /// Wraps memory that Rust does not track, such as a GPU's.
+    ///
+    /// # Safety
+    /// `raw` must describe aligned, readable memory that nobody writes during `'a`. For device
+    /// memory that must hold until its stream has passed the call, and the stream must be valid.
+    pub unsafe fn from_raw(raw: RawBuf) -> Self {
+        Self(raw, PhantomData)
+    }
+}
+
+impl<'a> BufMut<'a> {
+    /// Views `bytes` as elements of a dtype chosen at run time.
+    pub fn from_bytes(bytes: &'a mut [u8], dtype: DType) -> Result<Self> {
+        Ok(Self(RawBuf::from_bytes(bytes.as_mut_ptr(), bytes.len(), dtype)?, PhantomData))
+    }
+
+    /// Wraps memory that Rust does not track, such as a GPU's.
+    ///
+    /// # Safety
+    /// `raw` must describe aligned, writable memory that nobody else uses during `'a`. For device
+    /// memory that must hold until its stream has passed the call, and the stream must be valid.
+    pub unsafe fn from_raw(raw: RawBuf) -> Self {
+        Self(raw, PhantomData)
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for Buf<'a> {
+    #[inline]
+    fn from(slice: &'a [T]) -> Self {
+        Self(RawBuf::host(slice.as_ptr().cast_mut().cast(), slice.len(), T::DTYPE), PhantomData)
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for BufMut<'a> {
+    #[inline]
+    fn from(slice: &'a mut [T]) -> Self {
+        Self(RawBuf::host(slice.as_mut_ptr().cast(), slice.len(), T::DTYPE), PhantomData)
+    }
+}
+
+/// Lets `&container` and `&mut container` stand for the container's slice.
+macro_rules! convert_as_slice {
+    ($([$($generics:tt)*] $container:ty),*) => {$(
+        impl<'a, $($generics)*> From<&'a $container> for Buf<'a> {
+            #[inline]
+            fn from(container: &'a $container) -> Self {
+                Self::from(&container[..])
+            }
+        }
+
+        impl<'a, $($generics)*> From<&'a mut $container> for BufMut<'a> {
+            #[inline]
+            fn from(container: &'a mut $container) -> Self {
+                Self::from(&mut container[..])
+            }
+        }
+    )*};
+}
+
+convert_as_slice!(
+    [T: Element] Vec<T>,
+    [T: Element, const N: usize] [T; N],
+    [T: Element] crate::SharedBuffer<T>
+);

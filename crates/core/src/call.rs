@@ -1,0 +1,173 @@
+//! Calls as values.
+#![allow(unsafe_code)]
+
+use crate::backend::{Op, RawBuf};
+use crate::{Buf, BufMut, DType, OpKind, ReduceOp};
+
+/// An operation with its borrowed buffers, not yet run.
+///
+/// Hand it to [`Group::run`](crate::Group::run), to [`Group::batch`](crate::Group::batch) with
+/// others, or to [`Scope::start`](crate::Scope::start) and [`Group::start`](crate::Group::start)
+/// to let it run while you compute. Ranks are those of the group that runs it, and counts are in
+/// elements. `n` below is the group's size.
+#[derive(Debug)]
+#[repr(transparent)]
+#[must_use = "a call does nothing until a group runs it"]
+pub struct Call<'a>(pub(crate) Op<'a>);
+
+impl<'a> Call<'a> {
+    #[inline]
+    fn between(kind: OpKind, input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>) -> Op<'a> {
+        Op::new(kind, input.into().0, output.into().0)
+    }
+
+    #[inline]
+    fn in_place(kind: OpKind, buffer: impl Into<BufMut<'a>>) -> Op<'a> {
+        let raw = buffer.into().0;
+        Op::new(kind, raw, raw)
+    }
+
+    /// Waits until every rank has made this call.
+    #[inline]
+    pub fn barrier() -> Self {
+        let nothing = RawBuf::host(std::ptr::dangling_mut(), 0, DType::Bytes);
+        Self(Op::new(OpKind::Barrier, nothing, nothing))
+    }
+
+    /// Replaces `buffer` on every rank with the reduction of all ranks' buffers.
+    #[inline]
+    pub fn all_reduce(buffer: impl Into<BufMut<'a>>, op: ReduceOp) -> Self {
+        Self(Op { reduce: Some(op), ..Self::in_place(OpKind::AllReduce, buffer) })
+    }
+
+    /// Writes the reduction of all ranks' `input` to `output`, of the same length.
+    #[inline]
+    pub fn all_reduce_into(
+        input: impl Into<Buf<'a>>,
+        output: impl Into<BufMut<'a>>,
+        op: ReduceOp,
+    ) -> Self {
+        Self(Op { reduce: Some(op), ..Self::between(OpKind::AllReduce, input, output) })
+    }
+
+    /// Replaces the root's `buffer` with the reduction of all. The others' stay as they are.
+    #[inline]
+    pub fn reduce(buffer: impl Into<BufMut<'a>>, op: ReduceOp, root: usize) -> Self {
+        Self(Op { reduce: Some(op), peer: root, ..Self::in_place(OpKind::Reduce, buffer) })
+    }
+
+    /// Replaces `buffer` on every rank with the root's.
+    #[inline]
+    pub fn broadcast(buffer: impl Into<BufMut<'a>>, root: usize) -> Self {
+        Self(Op { peer: root, ..Self::in_place(OpKind::Broadcast, buffer) })
+    }
+
+    /// Fills `output`, `n` times as long as `input`, with all ranks' inputs in rank order.
+    #[inline]
+    pub fn all_gather(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>) -> Self {
+        Self(Self::between(OpKind::AllGather, input, output))
+    }
+
+    /// All-gather in which rank `r` gives `counts[r]` elements.
+    #[inline]
+    pub fn all_gather_uneven(
+        input: impl Into<Buf<'a>>,
+        output: impl Into<BufMut<'a>>,
+        counts: &'a [usize],
+    ) -> Self {
+        Self(Op { output_counts: Some(counts), ..Self::between(OpKind::AllGather, input, output) })
+    }
+
+    /// All-gather along an inner axis of a row-major tensor.
+    ///
+    /// `rows` is the product of the sizes of the axes before that axis: inputs of shape
+    /// `[rows, k]` become an output of shape `[rows, n * k]`.
+    #[inline]
+    pub fn all_gather_inner(
+        input: impl Into<Buf<'a>>,
+        output: impl Into<BufMut<'a>>,
+        rows: usize,
+    ) -> Self {
+        Self(Op { rows, ..Self::between(OpKind::AllGather, input, output) })
+    }
+
+    /// Fills the root's `output`, `n` times as long as `input`, with all inputs in rank order.
+    /// On other ranks `output` is not used and may be empty.
+    #[inline]
+    pub fn gather(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, root: usize) -> Self {
+        Self(Op { peer: root, ..Self::between(OpKind::Gather, input, output) })
+    }
+
+    /// Gives rank `r` part `r` of the root's `input`, which is `n` times as long as `output`.
+    /// On other ranks `input` is not used and may be empty.
+    #[inline]
+    pub fn scatter(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, root: usize) -> Self {
+        Self(Op { peer: root, ..Self::between(OpKind::Scatter, input, output) })
+    }
+
+    /// Gives rank `r` the reduction of part `r` of every `input`, `n` times as long as `output`.
+    #[inline]
+    pub fn reduce_scatter(
+        input: impl Into<Buf<'a>>,
+        output: impl Into<BufMut<'a>>,
+        op: ReduceOp,
+    ) -> Self {
+        Self(Op { reduce: Some(op), ..Self::between(OpKind::ReduceScatter, input, output) })
+    }
+
+    /// Reduce-scatter in which rank `r` gets `counts[r]` elements.
+    #[inline]
+    pub fn reduce_scatter_uneven(
+        input: impl Into<Buf<'a>>,
+        output: impl Into<BufMut<'a>>,
+        counts: &'a [usize],
+        op: ReduceOp,
+    ) -> Self {
+        Self(Op { input_counts: Some(counts), ..Self::reduce_scatter(input, output, op).0 })
+    }
+
+    /// Cuts `input` into `n` equal parts and sends part `r` to rank `r`. `output`, of the same
+    /// length, gets the parts that arrive, in rank order.
+    #[inline]
+    pub fn all_to_all(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>) -> Self {
+        Self(Self::between(OpKind::AllToAll, input, output))
+    }
+
+    /// All-to-all that sends `input_counts[r]` elements to rank `r` and receives
+    /// `output_counts[r]` from it.
+    #[inline]
+    pub fn all_to_all_uneven(
+        input: impl Into<Buf<'a>>,
+        input_counts: &'a [usize],
+        output: impl Into<BufMut<'a>>,
+        output_counts: &'a [usize],
+    ) -> Self {
+        Self(Op {
+            input_counts: Some(input_counts),
+            output_counts: Some(output_counts),
+            ..Self::between(OpKind::AllToAll, input, output)
+        })
+    }
+
+    /// Sends `buffer` to rank `to`. It may return before the message is received, or wait for
+    /// that, so put a send and a receive that depend on each other in one batch.
+    #[inline]
+    pub fn send(buffer: impl Into<Buf<'a>>, to: usize, tag: u32) -> Self {
+        let raw = buffer.into().0;
+        Self(Op { peer: to, tag, ..Op::new(OpKind::Send, raw, raw.part(0, 0)) })
+    }
+
+    /// Receives the oldest message with `tag` from rank `from`. Its length and dtype must be
+    /// those of `buffer`.
+    #[inline]
+    pub fn recv(buffer: impl Into<BufMut<'a>>, from: usize, tag: u32) -> Self {
+        let raw = buffer.into().0;
+        Self(Op { peer: from, tag, ..Op::new(OpKind::Recv, raw.part(0, 0), raw) })
+    }
+
+    #[inline]
+    pub(crate) fn ops<'s>(calls: &'s [Self]) -> &'s [Op<'a>] {
+        // SAFETY: `Call` is a transparent wrapper of `Op`.
+        unsafe { std::slice::from_raw_parts(calls.as_ptr().cast(), calls.len()) }
+    }
+}

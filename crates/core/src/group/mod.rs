@@ -1,0 +1,159 @@
+//! The safe front: one rank's handle on a group.
+
+mod blocking;
+mod engine;
+mod form;
+mod nonblocking;
+mod order;
+mod shared;
+mod solo;
+mod validate;
+mod values;
+mod world;
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use engine::{Caller, Engine};
+pub use nonblocking::{Pending, Scope, Work};
+pub use shared::SharedBuffer;
+
+use crate::flight::FlightRecord;
+use crate::{Call, Error, ErrorKind, GroupOptions, Result};
+
+/// One rank's handle on a set of ranks that communicate.
+///
+/// All ranks must make the same collective calls in the same order. A call with wrong arguments
+/// is refused before anything is sent, and the group stays usable. A failure in flight ends the
+/// group: this call and every later one return the first cause, and outputs hold nothing useful.
+///
+/// Clones share the connection. When the last is dropped, the rank leaves the group, without
+/// waiting for the others.
+#[derive(Clone)]
+pub struct Group {
+    engine: Arc<Engine>,
+    timeout: Duration,
+}
+
+/// What a rank has done in a group. A straggler is the rank that has waited least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Calls begun.
+    pub calls: u64,
+    /// The sum of the sizes of each call's larger buffer.
+    pub bytes: u64,
+    /// Time spent waiting for other ranks, but for the first microseconds of each wait.
+    pub waited: Duration,
+}
+
+impl Group {
+    /// The name that errors use.
+    pub fn name(&self) -> &str {
+        &self.engine.recorder.name
+    }
+
+    /// This rank's number in this group, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.engine.rank
+    }
+
+    /// The number of ranks in this group.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.engine.size()
+    }
+
+    /// This rank's number in the world. Errors name ranks by these.
+    pub fn global_rank(&self) -> usize {
+        self.engine.world.global_rank
+    }
+
+    /// The global rank of each rank of this group.
+    pub fn members(&self) -> &[usize] {
+        &self.engine.recorder.members
+    }
+
+    /// The rank in this group of `global_rank`, if it is a member.
+    pub fn rank_of(&self, global_rank: usize) -> Option<usize> {
+        self.members().iter().position(|&member| member == global_rank)
+    }
+
+    /// The settings that the world was connected with.
+    pub fn options(&self) -> &GroupOptions {
+        &self.engine.world.options
+    }
+
+    /// How long calls through this handle may wait.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Another handle on this group, whose calls may wait for `timeout`. With `Duration::MAX`
+    /// they have no deadline, and still notice a dead peer.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { engine: Arc::clone(&self.engine), timeout }
+    }
+
+    /// Runs `call` on this thread. On device memory it returns once the work is enqueued.
+    #[inline]
+    #[track_caller]
+    pub fn run(&self, call: Call<'_>) -> Result<()> {
+        self.batch(&mut [call])
+    }
+
+    /// Runs collectives one after the other, or sends and receives all at once, so that they
+    /// cannot deadlock on each other. All are checked before any is run.
+    #[track_caller]
+    #[allow(unsafe_code)]
+    pub fn batch(&self, calls: &mut [Call<'_>]) -> Result<()> {
+        let (ops, caller) = (Call::ops(calls), self.caller());
+        self.engine.check(ops)?;
+        // SAFETY: the calls borrow their buffers, and we borrow the calls exclusively.
+        self.engine.order.in_turn(ops, || unsafe { self.engine.execute(ops, caller) })
+    }
+
+    /// Ends the group on every rank, and wakes every wait in it. Any thread may call this.
+    pub fn abort(&self, reason: &str) {
+        let failure = self.failure().unwrap_or_else(|| {
+            let rank = self.global_rank();
+            Error::new(ErrorKind::Aborted, format!("rank {rank} aborted ({reason})"))
+                .with_peer(rank)
+                .with_group(self.name())
+        });
+        self.engine.poison(failure);
+    }
+
+    /// The failure that has ended this group, even if no call has met it yet.
+    pub fn failure(&self) -> Option<Error> {
+        self.engine.failure()
+    }
+
+    /// This rank's totals in this group.
+    pub fn stats(&self) -> Stats {
+        let Engine { recorder, host, device, .. } = &*self.engine;
+        let waited = host.waited() + device.as_ref().map_or(Duration::ZERO, |it| it.waited());
+        Stats { calls: recorder.calls(), bytes: recorder.bytes(), waited }
+    }
+
+    /// This rank's last calls in all live groups of the world. It works while a call is stuck.
+    pub fn flight_record(&self) -> FlightRecord {
+        self.engine.world.flight_record()
+    }
+
+    #[inline]
+    #[track_caller]
+    fn caller(&self) -> Caller {
+        Caller { timeout: self.timeout, site: Location::caller() }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group({}: rank {} of {})", self.name(), self.rank(), self.size())
+    }
+}

@@ -1,0 +1,351 @@
+//! A rendezvous on a store, at a cost linear in the number of ranks.
+//!
+//! Rank 0 opens a session with a fresh id, so keys left by an earlier run are never taken for
+//! this one's. The others hand in cards, or complain. Only rank 0 acts on a complaint: one made
+//! to a dead session must fail nobody.
+//!
+//! | key | from | holds |
+//! |---|---|---|
+//! | `open` | rank 0 | the session's id and size |
+//! | `early/RANK` | a rank that finds no session | nothing; it shows who came if rank 0 never does |
+//! | `SESSION/card/RANK` | each other rank | its card |
+//! | `SESSION/complaint` | any rank | why the session cannot succeed |
+//! | `SESSION/answer/TICKET` | rank 0 | one rank's answer |
+//! | `SESSION/failure` | rank 0 | the error for everyone |
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::auth::random_id;
+use crate::backend::name_ranks;
+use crate::{Error, ErrorKind, Result, Store};
+
+const OPEN: &str = "open";
+/// How long rank 0 keeps a failed session open, so that ranks still starting learn the reason.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// A process, as errors name it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Process {
+    /// Its global rank.
+    pub rank: usize,
+    /// Its host's name.
+    pub host: String,
+    /// Its process id.
+    pub pid: u32,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} ({}, pid {})", self.rank, self.host, self.pid)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Opening {
+    session: String,
+    size: usize,
+    leader: Process,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    ticket: String,
+    process: Process,
+    card: Vec<u8>,
+}
+
+/// Brings all ranks together: each hands in a card, and rank 0 gives each an answer.
+///
+/// It reports absent ranks, a rank claimed twice and differing sizes. After a success it leaves
+/// no key behind, so one store serves any number of roll calls, one after the other.
+#[derive(Debug)]
+pub struct RollCall<'a> {
+    store: &'a dyn Store,
+    rank: usize,
+    size: usize,
+    host: &'a str,
+    timeout: Duration,
+    global_ranks: &'a [usize],
+    started: Instant,
+}
+
+impl<'a> RollCall<'a> {
+    /// This rank's part in a roll call of `size` ranks, whose `timeout` starts now.
+    pub fn new(
+        store: &'a dyn Store,
+        rank: usize,
+        size: usize,
+        host: &'a str,
+        timeout: Duration,
+    ) -> Self {
+        Self { store, rank, size, host, timeout, global_ranks: &[], started: Instant::now() }
+    }
+
+    /// Names rank `r` as `global_ranks[r]` in errors.
+    #[must_use]
+    pub fn with_global_ranks(self, global_ranks: &'a [usize]) -> Self {
+        Self { global_ranks, ..self }
+    }
+
+    /// Hands in `card`, and returns the session's unique id and this rank's answer.
+    ///
+    /// `decide` runs on rank 0 alone. It gets all cards in rank order and returns an answer for
+    /// each rank, or an error that every rank then gets. Cards and answers travel as postcard.
+    pub fn run<Card, Answer>(
+        self,
+        card: Card,
+        decide: impl FnOnce(Vec<(Process, Card)>) -> Result<Vec<Answer>>,
+    ) -> Result<(String, Answer)>
+    where
+        Card: Serialize + DeserializeOwned,
+        Answer: Serialize + DeserializeOwned,
+    {
+        if self.rank >= self.size {
+            let message = format!("rank {} is not below the size, {}", self.rank, self.size);
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let me = Entry { ticket: random_id()?, process: self.process(), card: encode(&card)? };
+        if self.rank != 0 {
+            let (session, answer) = self.follow(&me)?;
+            return Ok((session, decode(&answer)?));
+        }
+        let session = me.ticket.clone();
+        let opening = Opening { session: session.clone(), size: self.size, leader: self.process() };
+        let opening = encode(&opening)?;
+        self.store.set(OPEN, &opening)?;
+        let decided = self.collect(me, &opening).and_then(|entries| {
+            let cards =
+                entries.iter().map(|entry| Ok((entry.process.clone(), decode(&entry.card)?)));
+            let answers = decide(cards.collect::<Result<_>>()?)?;
+            if answers.len() != self.size {
+                return Err(Error::new(ErrorKind::InvalidArgument, "each rank needs one answer"));
+            }
+            Ok((entries, answers))
+        });
+        let (entries, mut answers) = decided.inspect_err(|error| {
+            // The first error says more than one from a store that has gone meanwhile.
+            let _ = self.announce_failure(&session, &opening, error);
+        })?;
+        self.store.delete(OPEN)?;
+        for (rank, (entry, answer)) in entries.iter().zip(&answers).enumerate().skip(1) {
+            self.store.delete(&card_key(&session, rank))?;
+            self.store.set(&answer_key(&session, entry), &encode(answer)?)?;
+        }
+        Ok((session, answers.swap_remove(0)))
+    }
+
+    fn collect(&self, me: Entry, opening: &[u8]) -> Result<Vec<Entry>> {
+        let session = me.ticket.clone();
+        let mut entries = vec![me];
+        while entries.len() < self.size {
+            match self.wait_briefly(&card_key(&session, entries.len()))? {
+                Some(entry) => entries.push(decode(&entry)?),
+                None => {
+                    self.hear_complaints(&session, opening)?;
+                    if self.expired() {
+                        return Err(self.absentees(1, |rank| card_key(&session, rank))?);
+                    }
+                }
+            }
+        }
+        self.hear_complaints(&session, opening)?;
+        Ok(entries)
+    }
+
+    fn hear_complaints(&self, session: &str, opening: &[u8]) -> Result<()> {
+        if let Some(complaint) = self.store.try_get(&complaint_key(session))? {
+            return Err(decode(&complaint)?);
+        }
+        match self.store.try_get(OPEN)? {
+            Some(current) if current != opening => {
+                let rival: Opening = decode(&current)?;
+                let error = self.claimed_twice(&rival.leader);
+                self.complain(&rival.session, &error)?;
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn announce_failure(&self, session: &str, opening: &[u8], error: &Error) -> Result<()> {
+        self.store.set(&failure_key(session), &encode(error)?)?;
+        if error.kind() == ErrorKind::Mismatch {
+            let failed = Instant::now();
+            for rank in 1..self.size {
+                let left = GRACE.min(self.timeout).saturating_sub(failed.elapsed());
+                if self.store.get(&card_key(session, rank), left).is_err() {
+                    break;
+                }
+            }
+        }
+        if self.store.try_get(OPEN)?.as_deref() == Some(opening) {
+            self.store.delete(OPEN)?;
+        }
+        Ok(())
+    }
+
+    fn follow(&self, me: &Entry) -> Result<(String, Vec<u8>)> {
+        loop {
+            let opening = self.find_opening()?;
+            if let Some(answered) = self.attend(me, &opening)? {
+                return Ok(answered);
+            }
+        }
+    }
+
+    fn find_opening(&self) -> Result<Vec<u8>> {
+        if let Some(opening) = self.wait_briefly(OPEN)? {
+            return Ok(opening);
+        }
+        self.store.set(&early_key(self.rank), b"")?;
+        while !self.expired() {
+            if let Some(opening) = self.wait_briefly(OPEN)? {
+                self.store.delete(&early_key(self.rank))?;
+                return Ok(opening);
+            }
+        }
+        Err(self.absentees(0, early_key)?)
+    }
+
+    /// Takes part in one session. `None` means that it was a dead one and a new one has opened.
+    fn attend(&self, me: &Entry, opening: &[u8]) -> Result<Option<(String, Vec<u8>)>> {
+        let Opening { session, size, leader } = decode(opening)?;
+        let mut objection = (size != self.size).then(|| self.sizes_differ(&leader, size));
+        if let Some(objection) = &objection {
+            self.complain(&session, objection)?;
+        }
+        let entry = encode(me)?;
+        let holder = self.store.compare_set(&card_key(&session, self.rank), b"", &entry)?;
+        if let Some(holder) = holder.filter(|holder| *holder != entry) {
+            let holder: Entry = decode(&holder)?;
+            self.complain(&session, objection.get_or_insert(self.claimed_twice(&holder.process)))?;
+        }
+        let key = answer_key(&session, me);
+        let mut current = Some(opening.to_vec());
+        loop {
+            // What `current` shows happened before these reads, so they miss no last word.
+            if let Some(answer) = self.wait_briefly(&key)? {
+                self.store.delete(&key)?;
+                return Ok(Some((session, answer)));
+            }
+            if let Some(failure) = self.store.try_get(&failure_key(&session))? {
+                return Err(decode(&failure)?);
+            }
+            match (current, &objection) {
+                (Some(newer), _) if newer != opening => return Ok(None),
+                (None, Some(objection)) => return Err(objection.clone()),
+                _ if self.expired() => return Err(self.give_up(&session, objection)?),
+                _ => current = self.store.try_get(OPEN)?,
+            }
+        }
+    }
+
+    fn give_up(&self, session: &str, objection: Option<Error>) -> Result<Error> {
+        if let Some(complaint) = self.store.try_get(&complaint_key(session))? {
+            return objection.map_or_else(|| decode(&complaint), Ok);
+        }
+        let error = self.absentees(1, |rank| card_key(session, rank))?;
+        self.complain(session, &error)?;
+        Ok(error)
+    }
+
+    fn complain(&self, session: &str, error: &Error) -> Result<()> {
+        self.store.compare_set(&complaint_key(session), b"", &encode(error)?).map(drop)
+    }
+
+    /// Waits for a slice that grows with the time already spent, so long waits cost little.
+    fn wait_briefly(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let spent = self.started.elapsed();
+        let slice = (spent / 4).clamp(Duration::from_millis(50), Duration::from_millis(500));
+        match self.store.get(key, slice.min(self.timeout.saturating_sub(spent))) {
+            Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    fn expired(&self) -> bool {
+        self.started.elapsed() >= self.timeout
+    }
+
+    fn global(&self, rank: usize) -> usize {
+        self.global_ranks.get(rank).copied().unwrap_or(rank)
+    }
+
+    fn process(&self) -> Process {
+        Process { rank: self.global(self.rank), host: self.host.into(), pid: std::process::id() }
+    }
+
+    fn absentees(&self, first: usize, key: impl Fn(usize) -> String) -> Result<Error> {
+        let mut absent = Vec::new();
+        for rank in first..self.size {
+            if self.store.try_get(&key(rank))?.is_none() {
+                absent.push(self.global(rank));
+            }
+        }
+        let (verb, absent) =
+            if absent.is_empty() { ("answer", vec![self.global(0)]) } else { ("join", absent) };
+        let ranks = name_ranks(absent.iter().copied());
+        let message = format!("{ranks} did not {verb} within {:?}", self.timeout);
+        Ok(Error::new(ErrorKind::Timeout, message).with_peer(absent[0]))
+    }
+
+    fn claimed_twice(&self, rival: &Process) -> Error {
+        let Process { rank, host, pid } = self.process();
+        let message = format!(
+            "two processes claim rank {rank}: pid {} on {} and pid {pid} on {host}\n  \
+             give each process its own rank, and each job its own store or job id",
+            rival.pid, rival.host
+        );
+        Error::new(ErrorKind::Mismatch, message).with_peer(rank)
+    }
+
+    fn sizes_differ(&self, leader: &Process, size: usize) -> Error {
+        let me = self.process();
+        let message = format!(
+            "ranks disagree on the world size: {me} has {}, but {leader} has {size}",
+            self.size
+        );
+        Error::new(ErrorKind::Mismatch, message).with_peer(me.rank)
+    }
+}
+
+fn early_key(rank: usize) -> String {
+    format!("early/{rank}")
+}
+
+fn card_key(session: &str, rank: usize) -> String {
+    format!("{session}/card/{rank}")
+}
+
+fn answer_key(session: &str, entry: &Entry) -> String {
+    format!("{session}/answer/{}", entry.ticket)
+}
+
+fn complaint_key(session: &str) -> String {
+    format!("{session}/complaint")
+}
+
+fn failure_key(session: &str) -> String {
+    format!("{session}/failure")
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(|cause| {
+        Error::new(ErrorKind::InvalidArgument, format!("cannot encode a rendezvous value: {cause}"))
+    })
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|cause| {
+        let message = format!(
+            "the store holds a rendezvous value that makes no sense ({cause}); \
+             do all ranks run the same version of dist?"
+        );
+        Error::new(ErrorKind::Protocol, message)
+    })
+}
