@@ -1,5 +1,7 @@
 //! Development tasks, run as `cargo xtask`.
 
+mod store_scaling;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -16,10 +18,14 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    StoreScaling(store_scaling::Args),
+}
 
 fn dispatch(command: Command) -> Outcome {
-    match command {}
+    match command {
+        Command::StoreScaling(args) => store_scaling::run(args),
+    }
 }
 
 fn main() -> ExitCode {

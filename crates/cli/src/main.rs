@@ -1,6 +1,7 @@
 //! `distctl`: arguments and printing. The work is done in the libraries.
 
 mod env;
+mod store;
 
 use std::process::ExitCode;
 
@@ -21,11 +22,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Env(env::Args),
+    Store(store::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Env(args) => env::run(args),
+        Command::Store(args) => store::run(args),
     }
 }
 
