@@ -1,0 +1,212 @@
+//! Our server and client: who gets in, and what happens when either side goes.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use dist_core::{ErrorKind, Store};
+use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore, limits};
+
+use crate::{LONG, SHORT, connect, eventually, job, rerun, role, serve};
+
+const VALIDATE: &[u8] = b"\x00\xce\xf7\x85\x3c";
+
+fn raw(server: &TcpServer, bytes: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(server.local_addr()).unwrap();
+    stream.set_read_timeout(Some(LONG)).unwrap();
+    stream.write_all(bytes).unwrap();
+    stream
+}
+
+fn assert_closed(mut stream: TcpStream) {
+    match stream.read(&mut [0]) {
+        Ok(length) => assert_eq!(length, 0),
+        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset),
+    }
+}
+
+#[test]
+fn another_job_is_told_why_it_is_refused() {
+    let (open, protected) = (serve(&job("a", None)), serve(&job("a", Some("secret"))));
+    for (server, stranger, reason) in [
+        (&open, job("b", None), "another job"),
+        (&open, job("a", Some("secret")), "has no token"),
+        (&protected, job("a", None), "set DIST_TOKEN"),
+        (&protected, job("a", Some("guess")), "tokens differ"),
+    ] {
+        let error = connect(server.local_addr().port(), &stranger).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unauthorized);
+        let text = error.to_string();
+        assert!(text.contains(reason) && text.contains(&server.local_addr().to_string()), "{text}");
+        assert!(!text.contains("secret") && !text.contains("guess"));
+    }
+}
+
+#[test]
+fn silent_slow_and_foreign_clients_block_nobody() {
+    let server = serve(&job("", None));
+    let store = connect(server.local_addr().port(), &job("", None)).unwrap();
+    store.set("big", &vec![1; 1 << 20]).unwrap();
+    let get = [&[3][..], &4_u64.to_le_bytes(), b"/big"].concat();
+
+    let _silent = raw(&server, b"");
+    let _half_a_request = raw(&server, &[VALIDATE, &get[..6]].concat());
+    let mut never_reads = raw(&server, &[VALIDATE, &get.repeat(40)].concat());
+    assert_closed(raw(&server, b"GET / HTTP/1.1\r\n\r\n"));
+    assert_closed(raw(&server, &[VALIDATE, &[3], &u64::MAX.to_le_bytes()].concat()));
+    assert_eq!(store.add("alive", 1).unwrap(), 1);
+
+    never_reads.shutdown(std::net::Shutdown::Write).unwrap();
+    let replies = std::io::copy(&mut never_reads, &mut std::io::sink()).unwrap();
+    assert_eq!(replies, 40 * (8 + (1 << 20)));
+}
+
+#[test]
+fn a_crowd_of_silent_connections_displaces_only_its_own() {
+    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    files.current = files.maximum.map(|most| most.min(8192)).max(files.current);
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
+
+    let credentials = job("a", Some("secret"));
+    let server = serve(&credentials);
+    let early = connect(server.local_addr().port(), &credentials).unwrap();
+    let start = Instant::now();
+    let mut crowd: Vec<_> =
+        (0..=limits::UNIDENTIFIED_CONNECTIONS).map(|_| raw(&server, b"")).collect();
+    assert_closed(crowd.remove(0));
+    assert!(start.elapsed() < limits::IDENTIFY_WITHIN, "it only timed out");
+    let late = connect(server.local_addr().port(), &credentials).unwrap();
+    assert_eq!((early.add("n", 1).unwrap(), late.add("n", 1).unwrap()), (1, 2));
+
+    assert_closed(crowd.pop().unwrap());
+    assert_eq!(early.add("n", 1).unwrap(), 3);
+}
+
+#[test]
+fn a_full_store_refuses_writes_and_recovers() {
+    let mut options = ServerOptions::default();
+    options.capacity = 10_000;
+    let server = TcpServer::bind("127.0.0.1", 0, &options).unwrap();
+    let store = connect(server.local_addr().port(), &job("", None)).unwrap();
+    store.set("a", &[1; 9_850]).unwrap();
+    let refusals = [
+        store.set("b", b"").unwrap_err(),
+        store.add("b", 1).unwrap_err(),
+        store.compare_set("b", b"", b"x").unwrap_err(),
+        store.lease("b", b"x").unwrap_err(),
+    ];
+    assert!(refusals.iter().all(|error| error.kind() == ErrorKind::LimitExceeded));
+    assert_eq!(store.get("b", SHORT).unwrap_err().kind(), ErrorKind::Timeout);
+    assert!(store.delete("a").unwrap());
+    store.set("b", &[2; 9_850]).unwrap();
+}
+
+#[test]
+fn a_port_held_by_another_program_is_named_on_both_sides() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let error = TcpServer::bind("127.0.0.1", port, &ServerOptions::default()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!(error.message().contains(&format!("port {port} is in use")), "{error}");
+
+    thread::scope(|scope| {
+        let banner = scope.spawn(|| {
+            let (mut stream, _) = listener.accept().unwrap();
+            stream.write_all(b"SSH-2.0-OpenSSH\r\n").unwrap();
+            stream
+        });
+        let error = connect(port, &job("", None)).unwrap_err();
+        assert!(error.message().contains("no store (it said \"SSH-\")"), "{error}");
+        banner.join().unwrap();
+    });
+    let impatient = ClientOptions::new(job("", None), Duration::from_millis(300));
+    let error = TcpStore::connect("127.0.0.1", port, &impatient).unwrap_err();
+    assert!(error.message().contains("no store (it keeps silent)"), "{error}");
+}
+
+#[test]
+fn a_client_waits_for_its_server_until_the_deadline() {
+    // Other tests pick free ports on 127.0.0.1, so this one cannot be taken in between.
+    let host = if cfg!(target_os = "linux") { "127.0.0.2" } else { "127.0.0.1" };
+    let bind = |port| TcpServer::bind(host, port, &ServerOptions::default()).unwrap();
+    let port = bind(0).local_addr().port();
+    let options = ClientOptions::new(job("", None), LONG);
+    let error = TcpStore::connect_within(host, port, &options, SHORT).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Timeout);
+    assert!(error.message().contains(&format!("{host}:{port}")), "{error}");
+
+    let client = thread::spawn(move || TcpStore::connect(host, port, &options)?.add("n", 1));
+    thread::sleep(SHORT);
+    let _server = bind(port);
+    assert_eq!(client.join().unwrap().unwrap(), 1);
+}
+
+#[test]
+fn a_lost_server_ends_waits_and_its_successor_is_not_taken_for_it() {
+    let server = serve(&job("", None));
+    let port = server.local_addr().port();
+    let [waiting, idle] = [(); 2].map(|()| connect(port, &job("", None)).unwrap());
+    let wait = thread::spawn(move || waiting.get("never", Duration::MAX));
+    thread::sleep(SHORT);
+    drop(server);
+    let _successor = TcpServer::bind("127.0.0.1", port, &ServerOptions::default()).unwrap();
+    assert_eq!(wait.join().unwrap().unwrap_err().kind(), ErrorKind::PeerLost);
+    for _ in 0..2 {
+        let error = idle.set("k", b"").unwrap_err();
+        assert!(
+            error.message().contains(&format!("lost the store at 127.0.0.1:{port}")),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_hosting_client_lingers_for_holders_only() {
+    let server = serve(&job("", None));
+    let port = server.local_addr().port();
+    let host =
+        TcpStore::hosting(server, &ClientOptions::new(job("", None), Duration::MAX)).unwrap();
+    let [holder, other] = [(); 2].map(|()| connect(port, &job("", None)).unwrap());
+    host.hold().unwrap();
+    holder.hold().unwrap();
+    let leaving = thread::spawn(move || drop(host));
+    thread::sleep(Duration::from_millis(1500));
+    assert_eq!(connect(port, &job("", None)).unwrap().add("n", 1).unwrap(), 1);
+    assert_eq!(holder.add("n", 1).unwrap(), 2);
+    drop(holder);
+    leaving.join().unwrap();
+    assert_eq!(other.add("n", 1).unwrap_err().kind(), ErrorKind::PeerLost);
+    TcpServer::bind("127.0.0.1", port, &ServerOptions::default()).unwrap();
+}
+
+#[test]
+fn lingering_ends_at_the_timeout() {
+    let server = serve(&job("", None));
+    let holder = connect(server.local_addr().port(), &job("", None)).unwrap();
+    holder.hold().unwrap();
+    assert_eq!(server.shutdown(SHORT).unwrap_err().kind(), ErrorKind::Timeout);
+}
+
+#[test]
+fn a_killed_process_gives_up_its_hold_and_leases() {
+    if let Some(port) = role() {
+        let store = connect(port.parse().unwrap(), &job("", None)).unwrap();
+        store.hold().unwrap();
+        for key in ["rewritten", "rank 1"] {
+            assert_eq!(store.lease(key, b"child").unwrap(), None);
+        }
+        return thread::sleep(LONG);
+    }
+    let server = serve(&job("", None));
+    let store = connect(server.local_addr().port(), &job("", None)).unwrap();
+    let child = rerun(&[], &server.local_addr().port().to_string());
+    store.get("rank 1", LONG).unwrap();
+    assert_eq!(store.lease("rank 1", b"parent").unwrap().unwrap(), b"child");
+    store.set("rewritten", b"parent").unwrap();
+    drop(child);
+    eventually(|| store.lease("rank 1", b"parent").unwrap().is_none());
+    assert_eq!(store.try_get("rewritten").unwrap().unwrap(), b"parent");
+    drop(store);
+    server.shutdown(LONG).unwrap();
+}
