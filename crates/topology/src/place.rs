@@ -1,0 +1,70 @@
+use std::ops::Range;
+
+use crate::plan::share;
+use crate::{Axis, Error, Mapping};
+
+/// One rank's view of a [`Mapping`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub(crate) mapping: Mapping,
+    pub(crate) rank: usize,
+}
+
+impl Place {
+    /// The whole layout.
+    pub fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    /// Its rank in the world.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Its position in its group along `axis`. Along [`Axis::Pipeline`] that is its stage.
+    pub fn coordinate(&self, axis: Axis) -> usize {
+        self.mapping.span(axis).coordinate(self.rank)
+    }
+
+    /// The ranks of its group along `axis`, itself included, lowest first.
+    pub fn group(&self, axis: Axis) -> Vec<usize> {
+        self.mapping.span(axis).group(self.rank).collect()
+    }
+
+    /// The index of its node.
+    pub fn node_rank(&self) -> usize {
+        self.rank / self.mapping.ranks_per_node()
+    }
+
+    /// Its position on its node.
+    pub fn local_rank(&self) -> usize {
+        self.rank % self.mapping.ranks_per_node()
+    }
+
+    /// The device that it should use on its node.
+    pub fn device_index(&self) -> usize {
+        self.mapping.device_index(self.local_rank())
+    }
+
+    /// The rank that it receives activations from; none in the first stage.
+    pub fn previous_stage(&self) -> Option<usize> {
+        self.rank.checked_sub(self.mapping.span(Axis::Pipeline).stride)
+    }
+
+    /// The rank that it sends activations to; none in the last stage.
+    pub fn next_stage(&self) -> Option<usize> {
+        let next = self.rank + self.mapping.span(Axis::Pipeline).stride;
+        (next < self.mapping.world_size()).then_some(next)
+    }
+
+    /// Its stage's share of a model's layers. The earliest stages take the remainder.
+    pub fn layers(&self, layer_count: usize) -> Result<Range<usize>, Error> {
+        let stages = self.mapping.size(Axis::Pipeline);
+        if layer_count < stages {
+            return Err(Error(format!(
+                "pp {stages} is more stages than the model's {layer_count} layers"
+            )));
+        }
+        Ok(share(layer_count, stages, self.coordinate(Axis::Pipeline)))
+    }
+}
