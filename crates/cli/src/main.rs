@@ -1,7 +1,9 @@
 //! `distctl`: arguments and printing. The work is done in the libraries.
 
+mod affinity;
 mod env;
 mod store;
+mod topology;
 
 use std::process::ExitCode;
 
@@ -22,12 +24,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Env(env::Args),
+    Topology(topology::Args),
+    Affinity(affinity::Args),
     Store(store::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Env(args) => env::run(args),
+        Command::Topology(args) => topology::run(args),
+        Command::Affinity(args) => affinity::run(args),
         Command::Store(args) => store::run(args),
     }
 }

@@ -1,0 +1,4 @@
+//! `distctl`, run as a user runs it.
+
+mod affinity;
+mod topology;
