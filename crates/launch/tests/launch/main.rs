@@ -1,0 +1,3 @@
+//! Real processes, started and ended.
+
+mod tree;
