@@ -102,10 +102,14 @@ fn syntax_error(
 ) -> Error {
     let before = text.bytes().take(span.map_or(0, |span| span.start));
     let line = 1 + before.filter(|&byte| byte == b'\n').count();
-    config_error(format!(
-        "{origin}, line {line}: {}; write each setting once, as key = \"value\" in straight quotes",
-        message.trim().replace('\n', ", ")
-    ))
+    config_error(
+        format!(
+            "{origin}, line {line} is not valid TOML; write each setting once, on its own line, as \
+         key = \"value\" with plain spaces and straight quotes\n{}",
+            message.trim().replace('\n', ", ")
+        )
+        .trim_end(),
+    )
 }
 
 fn flatten(layer: &mut Layer, prefix: &str, table: &Dict, origin: &str) -> Result<()> {
