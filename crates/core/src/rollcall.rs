@@ -262,6 +262,10 @@ impl<'a> RollCall<'a> {
     fn wait_briefly(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let spent = self.started.elapsed();
         let slice = (spent / 4).clamp(Duration::from_millis(50), Duration::from_millis(500));
+        // All followers together poll at a bounded rate, or rank 0's requests would queue behind
+        // theirs and the whole would take quadratic time.
+        let followers = if self.rank == 0 { 0 } else { self.size as u64 };
+        let slice = slice.max(Duration::from_millis(followers));
         match self.store.get(key, slice.min(self.timeout.saturating_sub(spent))) {
             Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
             other => other.map(Some),
