@@ -14,7 +14,8 @@ pub const KEYS_PER_REQUEST: usize = 131_072;
 pub const MESSAGE_BYTES: usize = 32 << 20;
 /// Bytes in a file store, and by default in a server's key space.
 pub const STORE_BYTES: usize = 1 << 30;
-/// Connections that have not yet said who they are. One more displaces the oldest.
+/// Connections that have not yet said who they are. More wait to be accepted, and displace
+/// any that have had a second to do so.
 pub const UNIDENTIFIED_CONNECTIONS: usize = 1024;
 /// How long a connection may take to say who it is.
 pub const IDENTIFY_WITHIN: Duration = Duration::from_secs(10);

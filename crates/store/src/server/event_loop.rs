@@ -23,6 +23,8 @@ const LISTENER: ClientId = 0;
 const WAKER: ClientId = 1;
 /// How long a stopping server waits for clients that are no holders.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long a connection is safe from being displaced, so that a crowd of ranks is not.
+const DISPLACE_AFTER: Duration = Duration::from_secs(1);
 const ACCEPTS_PER_TURN: usize = 64;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
@@ -45,6 +47,8 @@ pub(super) struct EventLoop {
     last_id: ClientId,
     /// Who gets a turn next. Readiness is reported once, so whoever made progress stays here.
     ready: Vec<ClientId>,
+    /// Connections may be waiting that cannot be accepted yet.
+    accept_later: bool,
     accept_failing: bool,
     scratch: Vec<u8>,
 }
@@ -66,6 +70,7 @@ impl EventLoop {
             connections: HashMap::new(),
             last_id: WAKER,
             ready: Vec::new(),
+            accept_later: false,
             accept_failing: false,
             scratch: vec![0; 64 << 10],
         };
@@ -87,7 +92,7 @@ impl EventLoop {
             let timers = [
                 until_exit,
                 self.expel_unidentified(),
-                self.accept_failing.then_some(ACCEPT_RETRY),
+                self.accept_later.then_some(ACCEPT_RETRY),
                 (!self.ready.is_empty()).then_some(Duration::ZERO),
             ];
             match self.poll.poll(&mut events, timers.into_iter().flatten().min()) {
@@ -96,7 +101,7 @@ impl EventLoop {
             }
             let mut turns = mem::take(&mut self.ready);
             turns.extend(events.iter().map(|event| event.token().0));
-            turns.extend(self.accept_failing.then_some(LISTENER));
+            turns.extend(mem::take(&mut self.accept_later).then_some(LISTENER));
             turns.sort_unstable();
             turns.dedup();
             for id in turns {
@@ -164,6 +169,12 @@ impl EventLoop {
 
     /// Says whether more connections may be waiting.
     fn accept(&mut self) -> bool {
+        let crowded = self.machine.unidentified().len() >= UNIDENTIFIED_CONNECTIONS;
+        let oldest = self.oldest_unidentified().filter(|_| crowded);
+        if oldest.is_some_and(|(_, to_identify)| to_identify.spent() < DISPLACE_AFTER) {
+            self.accept_later = true;
+            return false;
+        }
         let (mut stream, peer) = match attempt(|| self.listener.accept()) {
             Ok(accepted) => {
                 self.accept_failing = false;
@@ -173,6 +184,9 @@ impl EventLoop {
             Err(cause) if cause.kind() == ConnectionAborted => return true,
             Err(cause) => return self.recover_from(&cause),
         };
+        if let Some((oldest, _)) = oldest {
+            self.close(oldest);
+        }
         self.last_id += 1;
         let id = self.last_id;
         let interest = Interest::READABLE | Interest::WRITABLE;
@@ -199,20 +213,24 @@ impl EventLoop {
         if !mem::replace(&mut self.accept_failing, true) {
             tracing::warn!("the store cannot accept connections: {cause}; see `ulimit -n`");
         }
+        self.accept_later = true;
         false
     }
 
-    /// Closes connections that are too many or too slow, and says when the next one is due.
+    /// Closes connections that are too slow, and says when the next one is due.
     fn expel_unidentified(&mut self) -> Option<Duration> {
         loop {
-            let unidentified = self.machine.unidentified();
-            let oldest = *unidentified.first()?;
-            let left = self.connections.get(&oldest)?.to_identify.left();
-            if !left.is_zero() && unidentified.len() <= UNIDENTIFIED_CONNECTIONS {
-                return Some(left);
+            let (oldest, to_identify) = self.oldest_unidentified()?;
+            if !to_identify.is_over() {
+                return Some(to_identify.left());
             }
             self.close(oldest);
         }
+    }
+
+    fn oldest_unidentified(&self) -> Option<(ClientId, Patience)> {
+        let oldest = *self.machine.unidentified().first()?;
+        Some((oldest, self.connections.get(&oldest)?.to_identify))
     }
 
     fn close(&mut self, id: ClientId) {
