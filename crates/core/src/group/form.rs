@@ -170,7 +170,7 @@ impl Group {
     /// by their rank here. Every rank makes the call.
     #[track_caller]
     pub fn split(&self, name: &str, colour: u64, key: i64) -> Result<Self> {
-        let mut all = vec![0; 2 * self.size()];
+        let mut all = vec![0_u64; 2 * self.size()];
         self.all_gather(&[colour, key as u64], &mut all)?;
         let mut ranks: Vec<_> = (0..self.size()).filter(|rank| all[2 * rank] == colour).collect();
         ranks.sort_by_key(|rank| all[2 * rank + 1] as i64);

@@ -60,7 +60,7 @@ impl Group {
     #[track_caller]
     pub fn alloc_shared<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let mut sizes = vec![0; self.size()];
+        let mut sizes = vec![0_u64; self.size()];
         self.all_gather(&[bytes as u64], &mut sizes)?;
         let sizes = self.members().iter().copied().zip(sizes);
         if let Some(error) = disagreement("size in bytes of a shared buffer", sizes) {

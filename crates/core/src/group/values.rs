@@ -65,7 +65,7 @@ impl Group {
     #[track_caller]
     fn share_lengths(&self, kind: OpKind, value: &impl Serialize) -> Result<(Vec<u8>, Vec<usize>)> {
         let encoded = encode(value);
-        let mut lengths = vec![0; self.size()];
+        let mut lengths = vec![0_u64; self.size()];
         self.all_gather(&[length_of(&encoded)], &mut lengths)?;
         let bytes = encoded.map_err(|error| self.engine.refused(kind, error))?;
         let lengths = lengths.iter().enumerate().map(|(rank, &len)| self.checked_length(len, rank));
