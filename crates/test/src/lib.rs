@@ -8,7 +8,14 @@
 //! # needs_two_gpus();
 //! ```
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod skip;
+#[cfg(feature = "conformance")]
+mod threads;
+
+#[cfg(feature = "conformance")]
+pub use threads::ThreadRanks;
 
 /// What the macros expand to. Not part of the API.
 #[doc(hidden)]
