@@ -56,17 +56,33 @@ impl Backends {
 
 /// Asks, without blocking, whether something else has failed.
 #[derive(Clone, Default)]
-pub struct FailureWatch(Option<Arc<dyn Fn() -> Option<Error> + Send + Sync>>);
+pub struct FailureWatch {
+    ask: Option<Arc<dyn Fn() -> Option<Error> + Send + Sync>>,
+    report: Option<Arc<Report>>,
+}
+
+type Report = dyn Fn(&Error) + Send + Sync;
 
 impl FailureWatch {
     /// A watch that calls `ask`. The default one never reports a failure.
     pub fn new(ask: impl Fn() -> Option<Error> + Send + Sync + 'static) -> Self {
-        Self(Some(Arc::new(ask)))
+        Self { ask: Some(Arc::new(ask)), report: None }
+    }
+
+    /// Makes [`report`](Self::report) call `report`. Otherwise it does nothing.
+    #[must_use]
+    pub fn with_report(self, report: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        Self { report: Some(Arc::new(report)), ..self }
+    }
+
+    /// Ends what is watched with `cause`.
+    pub fn report(&self, cause: &Error) {
+        self.report.iter().for_each(|report| report(cause));
     }
 
     /// The failure, if there has been one.
     pub fn get(&self) -> Option<Error> {
-        self.0.as_ref().and_then(|ask| ask())
+        self.ask.as_ref().and_then(|ask| ask())
     }
 }
 
@@ -92,7 +108,7 @@ pub struct Connect {
     /// The world's settings.
     pub options: GroupOptions,
     /// For a device backend: the failure of the same group's host communicator, which is the
-    /// first to notice a dead peer.
+    /// first to notice a dead peer. Reporting a failure to it tells the other ranks.
     pub host_failure: FailureWatch,
     /// The first failure that this rank saw in any group of its world. A rank that leaves can
     /// pass it on, so that its peers blame the cause and not the messenger.

@@ -1,7 +1,7 @@
 //! Forming groups: the world, subgroups, splits, and the survivors of a failure.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Group;
@@ -94,9 +94,9 @@ impl Founding<'_> {
             open(&*world.backends.host, parent.map(|parent| &*parent.host), request)?.into()
         };
         let device = world.backends.device.as_deref().map(|backend| {
-            let watched = Arc::downgrade(&host);
-            let request =
-                request("device", FailureWatch::new(move || watched.upgrade()?.failure()));
+            let mut request = request("device", watch_over(&host));
+            let watch = request.host_failure.clone();
+            request.store = Arc::new(UntilFailure { store: request.store, watch });
             open(backend, parent.and_then(|parent| parent.device.as_deref()), request)
                 .inspect_err(|error| host.abort(error))
         });
@@ -186,12 +186,14 @@ impl Group {
             return Err(failure);
         }
         let world = &self.engine.world;
-        let store = PrefixStore::new(&world.id, world.store.clone());
+        let store = Arc::new(PrefixStore::new(&world.id, world.store.clone()));
+        let parent = Arc::downgrade(&self.engine);
+        let watch = FailureWatch::new(move || parent.upgrade()?.failure());
         let founding = Founding {
             name,
             members: ranks.iter().map(|&rank| self.members()[rank]).collect(),
             rank,
-            store: Arc::new(WhileParentLives { store, parent: Arc::downgrade(&self.engine) }),
+            store: Arc::new(UntilFailure { store, watch }),
             origin: how.map(|how| (&*self.engine, how)),
         };
         let id = founding.meet(&world.backends, &world.options, self.timeout)?;
@@ -270,17 +272,22 @@ impl Group {
     }
 }
 
-/// A store whose waits end when a group fails, since the rank they wait for may be the cause.
-#[derive(Debug)]
-struct WhileParentLives {
-    store: PrefixStore,
-    parent: Weak<Engine>,
+fn watch_over(host: &Arc<dyn Communicator>) -> FailureWatch {
+    let (asked, told) = (Arc::downgrade(host), Arc::downgrade(host));
+    FailureWatch::new(move || asked.upgrade()?.failure())
+        .with_report(move |cause| told.upgrade().iter().for_each(|host| host.abort(cause)))
 }
 
-impl Store for WhileParentLives {
+/// A store whose waits end when a group fails, since the rank they wait for may be the cause.
+#[derive(Debug)]
+struct UntilFailure {
+    store: Arc<dyn Store>,
+    watch: FailureWatch,
+}
+
+impl Store for UntilFailure {
     fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
-        let failure = || self.parent.upgrade()?.failure();
-        self.store.get(key, timeout).map_err(|error| match failure() {
+        self.store.get(key, timeout).map_err(|error| match self.watch.get() {
             // A timeout would only make a roll call wait for another slice.
             Some(cause) if cause.kind() == ErrorKind::Timeout => {
                 cause.with_kind(ErrorKind::Aborted)
