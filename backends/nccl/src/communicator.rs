@@ -1,0 +1,134 @@
+//! The communicators: NCCL's for several ranks, and plain copies for one.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use dist_core::backend::{Connect, Context, Derivation, Op};
+use dist_core::{Communicator, Error, Result};
+
+use crate::calls::{Calls, admit};
+use crate::cuda::{self, Gpu};
+use crate::library::Nccl;
+use crate::link::Link;
+use crate::ordered::{Resources, Staging};
+use crate::watchdog::Watchdog;
+use crate::{derive, lock};
+
+#[derive(Debug)]
+pub(crate) struct NcclCommunicator {
+    /// Held from a call's start until it is on its stream: NCCL takes no other call meanwhile.
+    pub(crate) turn: Mutex<Option<Staging>>,
+    watchdog: Watchdog,
+}
+
+impl NcclCommunicator {
+    /// A communicator that is already watched, but still lacks NCCL's handle.
+    pub(crate) fn unconnected(
+        nccl: Arc<Nccl>,
+        gpu: Gpu,
+        request: &Connect,
+        staging: Option<(Staging, Resources)>,
+    ) -> Result<Self> {
+        let (staging, resources) = staging.unzip();
+        let watchdog = Watchdog::start(Link::new(nccl, gpu, request), resources)?;
+        Ok(Self { turn: Mutex::new(staging), watchdog })
+    }
+
+    #[inline]
+    pub(crate) fn link(&self) -> &Link {
+        &self.watchdog.link
+    }
+
+    /// # Safety
+    /// As for [`Communicator::run`], and the ops have passed [`admit`].
+    #[inline]
+    unsafe fn enqueue(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
+        let link = self.link();
+        let _entered = link.gpu.enter()?;
+        let mut staging = lock(&self.turn);
+        // SAFETY: the caller vouches for the stream.
+        let capture = unsafe { link.gpu.capture_of(ops[0].input.stream)? };
+        link.ledger.capturing.store(capture.is_some(), Ordering::Relaxed);
+        if capture.is_some() {
+            // A graph that is replayed on a revoked communicator would wait for ever.
+            link.keep_for_shrink.store(false, Ordering::Relaxed);
+        }
+        // All ranks must group collectives alike, but need not batch them alike. The rows of one
+        // all-gather are sure to be the same everywhere.
+        let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1;
+        for ops in ops.chunks(if as_one { ops.len() } else { 1 }) {
+            let ordered = staging.as_mut().and_then(|it| Some((it.kernel_for(&ops[0])?, it)));
+            // SAFETY: the caller's promise. `issue` passes the link's communicator under its lock,
+            // and the watchdog keeps the staging resources until `self` is dropped.
+            unsafe {
+                match ordered {
+                    Some((kernel, it)) => {
+                        it.reduce(link, &ops[0], kernel, capture, context.timeout)
+                    }
+                    None => link.issue(context.timeout, |comm| {
+                        Calls::group(link, comm, |calls| ops.iter().for_each(|op| calls.add(op)))
+                    }),
+                }?;
+            }
+        }
+        match capture {
+            // SAFETY: the caller vouches for the stream.
+            None => unsafe { link.ledger.track(ops, context) },
+            Some(_) => Ok(()),
+        }
+    }
+}
+
+// SAFETY: it refuses host buffers, and touches device buffers only through their stream. NCCL and
+// our kernels write nothing but outputs and the staging buffer.
+unsafe impl Communicator for NcclCommunicator {
+    unsafe fn run(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
+        ops.iter().try_for_each(admit)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.enqueue(ops, context) }.map_err(|error| self.link().fail(error))
+    }
+
+    fn abort(&self, cause: &Error) {
+        self.link().fail(cause.clone());
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.link().failure.get().cloned()
+    }
+
+    fn derive(
+        &self,
+        how: Derivation<'_>,
+        request: &Connect,
+    ) -> Result<Option<Box<dyn Communicator>>> {
+        match how {
+            Derivation::Split { colour } => derive::split(self, colour, request),
+            Derivation::Shrink { lost } => derive::shrink(self, lost, request),
+            _ => Ok(None),
+        }
+    }
+}
+
+/// A group of one rank, which needs none of NCCL's memory or threads.
+#[derive(Debug)]
+pub(crate) struct Alone(pub(crate) Gpu);
+
+// SAFETY: it refuses host buffers, and only enqueues copies from inputs to outputs.
+unsafe impl Communicator for Alone {
+    unsafe fn run(&self, ops: &[Op<'_>], _: Context) -> Result<()> {
+        ops.iter().try_for_each(admit)?;
+        let _entered = self.0.enter()?;
+        let mut copies =
+            ops.iter().filter(|op| op.input.ptr != op.output.ptr && op.input.count > 0);
+        // SAFETY: with one rank, every collective's output is as long as its input, and the
+        // caller vouches for both.
+        copies.try_for_each(|op| unsafe { cuda::copy(op.input, op.output) })
+    }
+
+    fn abort(&self, _: &Error) {}
+
+    fn failure(&self) -> Option<Error> {
+        None
+    }
+}
