@@ -22,7 +22,7 @@ use crate::protocol::{ClientId, Machine};
 const LISTENER: ClientId = 0;
 const WAKER: ClientId = 1;
 /// How long a stopping server waits for clients that are no holders.
-const GRACE: Duration = Duration::from_secs(1);
+pub(super) const GRACE: Duration = Duration::from_secs(1);
 /// How long a connection is safe from being displaced, so that a crowd of ranks is not.
 const DISPLACE_AFTER: Duration = Duration::from_secs(1);
 const ACCEPTS_PER_TURN: usize = 64;
@@ -77,12 +77,12 @@ impl EventLoop {
         Ok((this, waker))
     }
 
-    pub(super) fn run(mut self, stop: &Receiver<Duration>) -> Result<()> {
+    pub(super) fn run(mut self, stop: &Receiver<(Duration, Duration)>) -> Result<()> {
         let mut events = Events::with_capacity(1024);
         let mut linger = None;
         loop {
-            if let Ok(timeout) = stop.try_recv() {
-                let for_others = Patience::new(timeout.min(GRACE));
+            if let Ok((timeout, grace)) = stop.try_recv() {
+                let for_others = Patience::new(timeout.min(grace));
                 linger = Some(Linger { for_holders: Patience::new(timeout), for_others });
             }
             let until_exit = linger.as_ref().map(|linger| self.time_to_linger(linger));

@@ -14,7 +14,7 @@ use mio::Waker;
 
 use crate::protocol::Machine;
 use crate::{limits, net};
-use event_loop::EventLoop;
+use event_loop::{EventLoop, GRACE};
 
 /// Whom a [`TcpServer`] serves, and how much it keeps.
 #[derive(Clone, Debug)]
@@ -56,8 +56,8 @@ impl Default for ServerOptions {
 #[derive(Debug)]
 pub struct TcpServer {
     address: SocketAddr,
-    /// Takes how long to linger.
-    stop: Sender<Duration>,
+    /// Takes how long to linger for holders, and for others.
+    stop: Sender<(Duration, Duration)>,
     waker: Waker,
     thread: Option<JoinHandle<Result<()>>>,
 }
@@ -105,7 +105,12 @@ impl TcpServer {
     /// most a second for others. If a holder stays, the server stops all the same and the result
     /// is an [`ErrorKind::Timeout`] error.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
-        self.stop(timeout)
+        self.stop(timeout, GRACE)
+    }
+
+    /// Like [`shutdown`](Self::shutdown), but waits for holders alone.
+    pub fn shutdown_after_holders(mut self, timeout: Duration) -> Result<()> {
+        self.stop(timeout, Duration::ZERO)
     }
 
     /// Serves for as long as the process lives. Returns only if the server fails.
@@ -113,8 +118,8 @@ impl TcpServer {
         self.join()
     }
 
-    fn stop(&mut self, linger: Duration) -> Result<()> {
-        if self.thread.is_some() && self.stop.send(linger).is_ok() {
+    fn stop(&mut self, linger: Duration, grace: Duration) -> Result<()> {
+        if self.thread.is_some() && self.stop.send((linger, grace)).is_ok() {
             self.waker.wake().map_err(|cause| Error::io("stop the store's server", cause))?;
         }
         self.join()
@@ -128,7 +133,7 @@ impl TcpServer {
 
 impl Drop for TcpServer {
     fn drop(&mut self) {
-        if let Err(error) = self.stop(Duration::ZERO) {
+        if let Err(error) = self.stop(Duration::ZERO, Duration::ZERO) {
             tracing::debug!("{error}");
         }
     }
