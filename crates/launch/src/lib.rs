@@ -11,3 +11,8 @@ mod guard;
 mod tree;
 
 pub use tree::ProcessTree;
+
+/// This host's name, as errors and summaries give it.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

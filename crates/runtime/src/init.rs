@@ -1,0 +1,188 @@
+//! From an environment and explicit values to a connected world.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dist_core::{Backends, Device, Error, ErrorKind, Group, Result, Store};
+use dist_env::{Environment, Identity, Settings};
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::registry::{Choice, find_backend};
+use crate::{Job, World, config_error, meet};
+
+/// Joins the job that launched this process, or makes a world of one if none did.
+///
+/// It may be called again, after the last [`World`] is dropped or beside it.
+pub fn init() -> Result<World> {
+    Init::new().connect()
+}
+
+/// [`init`] with explicit values, which win over the environment and the settings file.
+///
+/// ```no_run
+/// let world = dist_runtime::Init::new()
+///     .method("tcp://node0:29500")
+///     .rank(1)
+///     .world_size(4)
+///     .connect()?;
+/// # Ok::<(), dist_runtime::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Init {
+    rank: Option<usize>,
+    world_size: Option<usize>,
+    environment: Option<Environment>,
+    overrides: Overrides,
+    device: Option<Device>,
+    backends: Option<Backends>,
+    store: Option<Arc<dyn Store>>,
+}
+
+#[derive(Clone, Default)]
+struct Overrides(Vec<(String, String)>);
+
+/// Keys alone, since one value may be the token.
+impl std::fmt::Debug for Overrides {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|(key, _)| key)).finish()
+    }
+}
+
+impl Init {
+    /// No explicit value yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// This process's rank.
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// The number of ranks.
+    pub fn world_size(self, world_size: usize) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// Where ranks meet: `env://` (the default), `tcp://HOST:PORT` or `file:///PATH`.
+    pub fn method(self, url: &str) -> Self {
+        self.set("init_method", url)
+    }
+
+    /// The backend's name, such as `cpu`, `nccl` or `cpu:gloo,cuda:nccl`.
+    pub fn backend(self, name: &str) -> Self {
+        self.set("backend", name)
+    }
+
+    /// How long the rendezvous, and then each call, may wait.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
+        self.set("timeout", timeout.min(LONGEST).as_secs_f64())
+    }
+
+    /// Any setting, by its key in `dist.toml`. A bad key or value fails the final call.
+    pub fn set(mut self, key: &str, value: impl ToString) -> Self {
+        self.overrides.0.push((key.to_owned(), value.to_string()));
+        self
+    }
+
+    /// The device for a device backend. By default the local rank chooses among the visible GPUs.
+    pub fn device(self, device: Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// Backends of your own, instead of ones found by name.
+    pub fn backends(self, backends: Backends) -> Self {
+        Self { backends: Some(backends), ..self }
+    }
+
+    /// A store that all ranks already share, instead of an init method.
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self { store: Some(store), ..self }
+    }
+
+    /// Variables to read instead of this process's own.
+    pub fn environment(self, environment: Environment) -> Self {
+        Self { environment: Some(environment), ..self }
+    }
+
+    /// The settings that would apply.
+    pub fn settings(&self) -> Result<Settings> {
+        self.settings_in(&self.variables())
+    }
+
+    /// Who this process would be. Opens no socket.
+    pub fn identity(&self) -> Result<Identity> {
+        let env = self.variables();
+        Identity::resolve(&env, &self.settings_in(&env)?, self.rank, self.world_size)
+    }
+
+    /// Meets the other ranks, but connects no backend: enough for RPC or a store.
+    pub fn join(self) -> Result<Job> {
+        let env = self.variables();
+        let settings = self.settings_in(&env)?;
+        let me = Identity::resolve(&env, &settings, self.rank, self.world_size)?;
+        log_if_asked(&settings);
+        meet::join(&env, settings, &me, self.store)
+    }
+
+    /// Meets the other ranks and forms the group of them all.
+    pub fn connect(mut self) -> Result<World> {
+        // Backends are found first, so that a misspelt name does not wait for the other ranks.
+        let settings = self.settings()?;
+        let (backends, needs_gpu) = match self.backends.take() {
+            Some(backends) => (backends, false),
+            None => {
+                let choice = Choice::parse(settings.get("backend").unwrap_or("cpu"))?;
+                let host = Backends::new(find_backend(choice.host, &settings)?);
+                match choice.device {
+                    Some(name) => (host.with_device(find_backend(name, &settings)?), true),
+                    None if self.device.is_some_and(|device| device != Device::Host) => {
+                        return Err(config_error(format!(
+                            "the backend {} has no devices; choose nccl or give no device",
+                            choice.host
+                        )));
+                    }
+                    None => (host, false),
+                }
+            }
+        };
+        let device = self.device;
+        let job = self.join()?;
+        let mut options = job.options().clone();
+        options.device = match device {
+            Some(device) => device,
+            None if needs_gpu => gpu_for(job.local_rank())?,
+            None => Device::Host,
+        };
+        let group = Group::connect(backends, job.store(), job.rank(), job.world_size(), options)?;
+        Ok(World::new(group, job))
+    }
+
+    fn variables(&self) -> Environment {
+        self.environment.clone().unwrap_or_else(Environment::current)
+    }
+
+    fn settings_in(&self, env: &Environment) -> Result<Settings> {
+        let mut settings = Settings::load(env)?;
+        self.overrides.0.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        Ok(settings)
+    }
+}
+
+fn gpu_for(local_rank: usize) -> Result<Device> {
+    let ordinal = dist_device::visible().and_then(|gpus| gpus.ordinal_for(local_rank));
+    let ordinal = ordinal.map_err(|cause| Error::new(ErrorKind::Unavailable, cause.to_string()))?;
+    Ok(Device::Cuda(ordinal as u32))
+}
+
+/// The global subscriber is the program's to choose, unless its user has asked for a log.
+fn log_if_asked(settings: &Settings) {
+    let asked = settings.iter().find(|setting| setting.key == "log" && setting.origin != "default");
+    if let Some(level) = asked.and_then(|setting| setting.value?.parse::<LevelFilter>().ok()) {
+        // Fails if the program has a subscriber already, which then stays.
+        let _ =
+            tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).try_init();
+    }
+}

@@ -1,0 +1,136 @@
+//! What `init` returns.
+
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use dist_core::auth::Credentials;
+use dist_core::{Device, Group, GroupOptions, Store};
+use dist_env::{Endpoint, Settings};
+
+use crate::meet::Layout;
+
+/// A rank that has met the others: its place among them, and their store.
+///
+/// On a rank that hosts the store, dropping the last handle to it waits, up to the timeout, until
+/// the other ranks have dropped theirs or ended.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+    pub(crate) attempt: usize,
+    pub(crate) layout: Layout,
+    pub(crate) master: Option<Endpoint>,
+    pub(crate) settings: Settings,
+    pub(crate) options: GroupOptions,
+    pub(crate) store: Arc<dyn Store>,
+}
+
+impl Job {
+    /// This process's index in the job.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    /// This process's index on its node.
+    pub fn local_rank(&self) -> usize {
+        self.layout.local_rank
+    }
+
+    /// The number of ranks on this node.
+    pub fn local_world_size(&self) -> usize {
+        self.layout.local_world_size
+    }
+
+    /// This node's index in the job.
+    pub fn node_rank(&self) -> usize {
+        self.layout.node_rank
+    }
+
+    /// The number of nodes.
+    pub fn nnodes(&self) -> usize {
+        self.layout.nnodes
+    }
+
+    /// How many times the launcher has restarted the job.
+    pub fn attempt(&self) -> usize {
+        self.attempt
+    }
+
+    /// Keys that only the ranks of this rendezvous see; none is left from an earlier one.
+    pub fn store(&self) -> Arc<dyn Store> {
+        self.store.clone()
+    }
+
+    /// Where the store listens, if it is a TCP store.
+    pub fn master(&self) -> Option<&Endpoint> {
+        self.master.as_ref()
+    }
+
+    /// What connections between this job's ranks prove.
+    pub fn credentials(&self) -> &Credentials {
+        &self.options.credentials
+    }
+
+    /// The address that this rank listens on and gives to its peers.
+    pub fn address(&self) -> IpAddr {
+        self.options.address
+    }
+
+    /// This host's name.
+    pub fn host(&self) -> &str {
+        &self.options.host
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The settings in the form that [`Group::connect`] takes, with no device.
+    pub fn options(&self) -> &GroupOptions {
+        &self.options
+    }
+}
+
+/// The [`Group`] of all ranks, which it dereferences to, and the [`Job`] behind it.
+#[derive(Clone, Debug)]
+pub struct World {
+    // Dropped first: peers must see this rank leave before it lingers for them.
+    group: Group,
+    job: Job,
+}
+
+impl World {
+    pub(crate) fn new(group: Group, job: Job) -> Self {
+        Self { group, job }
+    }
+
+    /// The group of all ranks. A clone keeps the store alive too.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// This rank's place on its node, the store and the settings.
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// This rank's device: [`Device::Host`] unless the backend is a GPU one.
+    pub fn device(&self) -> Device {
+        self.group.options().device
+    }
+}
+
+impl Deref for World {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.group
+    }
+}

@@ -1,0 +1,36 @@
+//! Collectives between processes, under any launcher. This is the only crate that a program needs.
+//!
+//! [`init`] serves a program that runs alone, or under `distctl run`, torchrun, `mpirun` or
+//! `srun`. [`Init`] takes explicit values instead.
+//!
+//! ```no_run
+//! use dist_runtime::ReduceOp;
+//!
+//! let world = dist_runtime::init()?;
+//! let mut ranks = [1_u64];
+//! world.all_reduce(&mut ranks, ReduceOp::Sum)?;
+//! assert_eq!(ranks, [world.size() as u64]);
+//! # Ok::<(), dist_runtime::Error>(())
+//! ```
+
+mod init;
+mod job;
+mod meet;
+mod registry;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use dist_core::*;
+pub use dist_env::{Endpoint, Environment, Identity, Launcher, Settings};
+pub use init::{Init, init};
+pub use job::{Job, World};
+pub use registry::{BACKEND_NAMES, find_backend};
+
+/// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn config_error(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}

@@ -1,0 +1,107 @@
+//! Tells a rank that comes after its world has formed why it is waiting in vain.
+//!
+//! Each rank of a running world leases a seat, which the server frees when that rank leaves.
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use dist_core::auth::random_id;
+use dist_core::{Error, ErrorKind, PrefixStore, Result, Store};
+use dist_store::TcpStore;
+use serde::{Deserialize, Serialize};
+
+/// How long a seat's last holder gets to be seen leaving.
+const HANDOVER: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Seat {
+    /// Unlike a pid, unique among containers.
+    process: String,
+    host: String,
+    pid: u32,
+    world_size: usize,
+}
+
+/// One rank's view of the seats.
+#[derive(Debug)]
+pub(super) struct Seats<'a> {
+    client: &'a TcpStore,
+    prefix: String,
+    rank: usize,
+    mine: Seat,
+}
+
+impl<'a> Seats<'a> {
+    pub(super) fn new(client: &'a TcpStore, meeting: &super::Meeting<'_>) -> Self {
+        static THIS_PROCESS: OnceLock<String> = OnceLock::new();
+        let mine = Seat {
+            process: THIS_PROCESS.get_or_init(|| random_id().unwrap_or_default()).clone(),
+            host: meeting.host.clone(),
+            pid: std::process::id(),
+            world_size: meeting.me.world_size,
+        };
+        // A launcher's next attempt must not find the seats of a node that was cut off.
+        let prefix = format!("dist/{}/seats/{}", meeting.credentials.job, meeting.me.attempt);
+        Self { client, prefix, rank: meeting.me.rank, mine }
+    }
+
+    pub(super) fn take(&self) -> Result<()> {
+        if self.client.is_pytorch() {
+            return Ok(());
+        }
+        let seat = rmp_serde::to_vec(&self.mine)
+            .map_err(|cause| Error::new(ErrorKind::Protocol, cause.to_string()))?;
+        self.client.lease(&format!("{}/{}", self.prefix, self.rank), &seat).map(drop)
+    }
+
+    /// Fails if a running world has this rank already, or is too small to have it.
+    pub(super) fn check(&self) -> Result<()> {
+        let Some(objection) = self.objection()? else { return Ok(()) };
+        let began = Instant::now();
+        while began.elapsed() < HANDOVER {
+            std::thread::sleep(Duration::from_millis(20));
+            if self.objection() == Ok(None) {
+                return Ok(());
+            }
+        }
+        Err(Error::new(ErrorKind::Mismatch, objection).with_peer(self.rank))
+    }
+
+    fn holder(&self, rank: usize) -> Result<Option<Seat>> {
+        let seat = self.client.try_get(&format!("{}/{rank}", self.prefix))?;
+        Ok(seat.and_then(|seat| rmp_serde::from_slice(&seat).ok()))
+    }
+
+    fn objection(&self) -> Result<Option<String>> {
+        let (rank, Seat { process, host, pid, world_size }) = (self.rank, &self.mine);
+        if let Some(rival) = self.holder(rank)?.filter(|seat| seat.process != *process) {
+            return Ok(Some(format!(
+                "two processes claim rank {rank}: pid {} on {} and pid {pid} on {host}\n  the first \
+                 is in a running job; give each process its own rank, and each job its own port",
+                rival.pid, rival.host
+            )));
+        }
+        Ok(self.holder(0)?.filter(|leader| rank >= leader.world_size).map(|leader| {
+            format!(
+                "ranks disagree on the world size: rank {rank} ({host}, pid {pid}) has \
+                 {world_size}, but the running job of rank 0 ({}, pid {}) has {}",
+                leader.host, leader.pid, leader.world_size
+            )
+        }))
+    }
+}
+
+/// The lobby, with a look at the seats after each wait: a world can form while a rank arrives.
+#[derive(Debug)]
+pub(super) struct WatchingSeats<'a> {
+    pub(super) lobby: PrefixStore,
+    pub(super) seats: &'a Seats<'a>,
+}
+
+impl Store for WatchingSeats<'_> {
+    forward_all_but_get!(lobby);
+
+    fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
+        self.lobby.get(key, timeout).or_else(|error| self.seats.check().and(Err(error)))
+    }
+}

@@ -1,0 +1,116 @@
+//! Meeting through a TCP store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dist_core::{Error, ErrorKind, PrefixStore, Result, Store};
+use dist_env::{Endpoint, StoreHost};
+use dist_store::{ClientOptions, ServerOptions, TcpStore};
+
+use super::hosted::{Hosted, Link};
+use super::layout::Route;
+use super::seats::{Seats, WatchingSeats};
+use super::{Meeting, Met};
+use crate::config_error;
+
+/// Set once a world has formed on a server, which may therefore close at any time.
+const USED: &str = "dist/used";
+/// How long a listener on rank 0's port gets to show that it is a store.
+const PROBE: Duration = Duration::from_secs(2);
+
+impl Meeting<'_> {
+    pub(super) fn over_tcp(&self, at: &Endpoint, host: StoreHost) -> Result<Met> {
+        loop {
+            let link = Arc::new(self.open(at, host)?);
+            // A rank that inits again can reach the last world's server just before it closes.
+            let fresh = matches!(link.try_get(USED), Ok(None));
+            match self.meet_on(link, at, host) {
+                Err(error) if error.kind() == ErrorKind::PeerLost && host == StoreHost::Rank0 => {
+                    if fresh || self.time_left().is_zero() {
+                        let message = format!("rank 0 left\n  {error}");
+                        return Err(Error::new(ErrorKind::PeerLost, message).with_peer(0));
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(super) fn host_store(&self, at: &Endpoint) -> Result<Arc<Hosted>> {
+        let mut options = ServerOptions::new(self.credentials.clone());
+        options.keepalive = self.client_options().keepalive;
+        Hosted::at(at, &options, self.settings.timeout())
+    }
+
+    fn client_options(&self) -> ClientOptions {
+        let mut options = ClientOptions::new(self.credentials.clone(), self.settings.timeout());
+        options.keepalive = self.settings.duration("keepalive").unwrap_or(options.keepalive);
+        options
+    }
+
+    fn open(&self, at: &Endpoint, host: StoreHost) -> Result<Link> {
+        let hosts = self.me.rank == 0 && host == StoreHost::Rank0;
+        let server = if hosts { self.host_or_share(at)? } else { None };
+        let options = self.client_options();
+        let client = TcpStore::connect_within(&at.host, at.port, &options, self.time_left());
+        let client = client.map_err(|error| match (error.kind(), host, hosts) {
+            (ErrorKind::Timeout, StoreHost::Rank0, false) => {
+                Error::new(ErrorKind::Timeout, format!("rank 0 did not join\n  {error}"))
+                    .with_peer(0)
+            }
+            _ => error,
+        })?;
+        if client.is_pytorch() && host != StoreHost::Torch {
+            return Err(config_error(format!(
+                "the store at {at} is PyTorch's, and may be another job's; choose another port, \
+                 or set DIST_STORE_HOST=torch to use it"
+            )));
+        }
+        if self.settings.get("store_host") == Some("torch") {
+            client.announce_to_pytorch_host()?;
+        }
+        Ok(Link { client, server })
+    }
+
+    /// Hosts the store, unless one that serves this job has the port. That may be a stand-alone
+    /// store, or a second rank 0, which the roll call then reports.
+    fn host_or_share(&self, at: &Endpoint) -> Result<Option<Arc<Hosted>>> {
+        let taken = match self.host_store(at) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => error,
+            hosted => return hosted.map(Some),
+        };
+        let mut options = self.client_options();
+        options.timeout = options.timeout.min(PROBE);
+        match TcpStore::connect_within(&at.host, at.port, &options, Duration::ZERO) {
+            Ok(store) if !store.is_pytorch() => Ok(None),
+            Err(why) if why.kind() == ErrorKind::Unauthorized => {
+                Err(Error::new(why.kind(), format!("{taken}\n  {why}")))
+            }
+            // The holder may have been on its way out.
+            _ => self.host_store(at).map(Some),
+        }
+    }
+
+    fn meet_on(&self, link: Arc<Link>, at: &Endpoint, host: StoreHost) -> Result<Met> {
+        let client = &link.client;
+        let seats = Seats::new(client, self);
+        seats.check()?;
+        let lobby = WatchingSeats { lobby: self.lobby(link.clone()), seats: &seats };
+        let route =
+            Route { local: client.local_ip(), server: client.server_addr().ip().to_canonical() };
+        let (session, place) = self.call_roll(&lobby, Some(route))?;
+        seats.take()?;
+        if host == StoreHost::Rank0 {
+            client.hold()?;
+            if self.me.rank == 0 {
+                link.set(USED, b"")?;
+            }
+            // Rank 0 must not leave before the server knows whom to linger for.
+            let held = PrefixStore::new("held", self.room(link.clone(), &session));
+            self.roll_call(&held).run((), |all| Ok(vec![(); all.len()]))?;
+            link.server.iter().for_each(|server| server.all_users_hold());
+        }
+        let (store, master) = (self.room(link.clone(), &session), Some(at.clone()));
+        Ok(Met { store, place, master, warns: !client.is_pytorch() })
+    }
+}

@@ -1,0 +1,85 @@
+//! Backends by name.
+
+use std::sync::Arc;
+
+use dist_core::{Backend, Error, ErrorKind, Result};
+use dist_env::Settings;
+
+use crate::config_error;
+
+/// The backends that a cargo feature of the same name builds in.
+pub const BACKEND_NAMES: &[&str] = &["cpu", "nccl", "mpi"];
+
+/// The backend called `name`, in lower case, or why this build has none.
+pub fn find_backend(name: &str, settings: &Settings) -> Result<Arc<dyn Backend>> {
+    match canonical(name) {
+        name => not_built_in(name, settings),
+    }
+}
+
+fn canonical(name: &str) -> &str {
+    if matches!(name, "tcp" | "gloo") { "cpu" } else { name }
+}
+
+fn not_built_in(name: &str, _settings: &Settings) -> Result<Arc<dyn Backend>> {
+    if BACKEND_NAMES.contains(&name) {
+        let message = format!(
+            "the backend {name} is not built in; turn on the cargo feature `{name}` of \
+             dist-runtime, or `plugin` to load it from DIST_PLUGIN_PATH"
+        );
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
+    let known = || BACKEND_NAMES.iter().chain(&["gloo", "tcp"]);
+    let near = known().find(|known| strsim::damerau_levenshtein(name, known) <= 1);
+    Err(config_error(format!(
+        "there is no backend {name:?} (DIST_BACKEND); the names are {}{}",
+        known().copied().collect::<Vec<_>>().join(", "),
+        near.map(|near| format!("; did you mean {near}?")).unwrap_or_default()
+    )))
+}
+
+/// The names of the backends for host memory and for device memory.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Choice<'a> {
+    pub(crate) host: &'a str,
+    pub(crate) device: Option<&'a str>,
+}
+
+impl<'a> Choice<'a> {
+    /// Reads the `backend` setting: one name, or a name for each device as in PyTorch.
+    pub(crate) fn parse(text: &'a str) -> Result<Self> {
+        let (mut host, mut device) = (None, None);
+        for part in text.split(',') {
+            let (slot, name) = match part.split_once(':') {
+                Some(("cpu", name)) if name != "nccl" => (&mut host, name),
+                Some(("cuda", name)) if canonical(name) != "cpu" => (&mut device, name),
+                None if part == "nccl" => (&mut device, part),
+                None => (&mut host, part),
+                Some(_) => (&mut host, ""),
+            };
+            if name.is_empty() || slot.replace(name).is_some() {
+                return Err(config_error(format!(
+                    "the backend cannot be {text:?} (DIST_BACKEND); give one name, or one for \
+                     each kind of memory as in cpu:gloo,cuda:nccl"
+                )));
+            }
+        }
+        Ok(Self { host: host.unwrap_or("cpu"), device })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_backend_always_comes_with_a_host_one() {
+        let choice = |host, device| Ok(Choice { host, device });
+        assert_eq!(Choice::parse("gloo"), choice("gloo", None));
+        assert_eq!(Choice::parse("nccl"), choice("cpu", Some("nccl")));
+        assert_eq!(Choice::parse("cuda:nccl,cpu:mpi"), choice("mpi", Some("nccl")));
+        for bad in ["cpu,mpi", "cpu:nccl", "cuda:gloo", "xpu:xccl", "cpu:", ","] {
+            assert!(Choice::parse(bad).unwrap_err().message().contains(bad));
+        }
+    }
+}

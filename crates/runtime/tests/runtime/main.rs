@@ -1,0 +1,9 @@
+//! The rendezvous and `spawn`, on real sockets, files and processes.
+
+mod rendezvous;
+
+#[track_caller]
+fn assert_says(error: &dist_runtime::Error, words: &[&str]) {
+    let message = error.to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{words:?} not all in: {message}");
+}
