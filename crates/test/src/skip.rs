@@ -48,10 +48,16 @@ impl<E> Outcome for Result<(), E> {
 
 /// Announces a skip.
 pub fn skipped<T: Outcome>(reason: fmt::Arguments<'_>) -> T {
-    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("test"));
-    // The test runner captures `eprintln!`, but not the handle.
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    announce(&format!("{}: {reason}", std::thread::current().name().unwrap_or("test")));
     T::passed()
+}
+
+/// What the line about a skip starts with.
+pub(crate) const MARK: &str = "SKIPPED ";
+
+pub(crate) fn announce(skip: &str) {
+    // The test runner captures `eprintln!`, but not the handle.
+    let _ = std::io::stderr().write_all(format!("{MARK}{skip}\n").as_bytes());
 }
 
 /// Announces a skip, or fails in CI.

@@ -145,10 +145,8 @@ impl ThreadRanks {
     }
 }
 
-fn panicked(payload: &dyn std::any::Any) -> Error {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
-    Error::new(ErrorKind::Remote, format!("it panicked: {}", text.unwrap_or("(no message)")))
+fn panicked(payload: &(dyn std::any::Any + Send)) -> Error {
+    Error::new(ErrorKind::Remote, format!("it panicked: {}", crate::panics::message(payload)))
 }
 
 /// A rank that aborts its group may report after the ranks that it woke.
