@@ -56,6 +56,12 @@ impl Signature {
         self.0[0] >> SEQUENCE_SHIFT
     }
 
+    /// The tag of a send or receive.
+    #[inline]
+    pub const fn tag(self) -> u32 {
+        self.0[2] as u32
+    }
+
     pub(crate) fn kind(self) -> Option<OpKind> {
         OpKind::from_code(self.0[0] as u8)
     }

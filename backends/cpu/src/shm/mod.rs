@@ -1,0 +1,25 @@
+//! Shared memory between the ranks of one host.
+//!
+//! A group on one host runs its collectives on a [`Board`]. Sends and receives, and the steps
+//! within a host of a group that spans several, go through [`Pipe`]s.
+
+mod board;
+mod collectives;
+mod handoff;
+mod pipe;
+mod protocol;
+mod segment;
+mod zero_copy;
+
+pub(crate) use board::Board;
+pub(crate) use handoff::Handoff;
+pub(crate) use pipe::Pipe;
+pub(crate) use protocol::Bell;
+pub(crate) use segment::{Layout, Segment};
+
+/// What `protocol` is built on here; the model checker has its own.
+mod sync {
+    pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+    pub(super) use crate::sys::{futex_wait, futex_wake};
+}

@@ -1,0 +1,240 @@
+//! Who may touch which bytes of shared memory, and when.
+//!
+//! This file holds every atomic access, and nothing else: `tests/loom.rs` compiles it against
+//! loom's atomics and checks all interleavings. All zeroes is each type's initial state.
+
+use std::time::Duration;
+
+use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::sync::{AtomicU32, AtomicU64, fence, futex_wait, futex_wake};
+
+/// Where threads sleep until something they wait for may have happened.
+///
+/// A sleeper [`arm`](Self::arm)s the bell, looks once more, and then sleeps. Whoever makes
+/// something happen then [`ring`](Self::ring)s, which costs no system call unless it is armed.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub(crate) struct Bell(AtomicU32);
+
+impl Bell {
+    pub(crate) fn arm(&self) -> u32 {
+        let armed = self.0.fetch_or(1, Relaxed) | 1;
+        fence(SeqCst);
+        armed
+    }
+
+    pub(crate) fn sleep(&self, armed: u32, at_most: Duration) {
+        futex_wait(&self.0, armed, at_most);
+    }
+
+    #[inline]
+    pub(crate) fn ring(&self) {
+        fence(SeqCst);
+        let word = self.0.load(Relaxed);
+        // Whoever else changed the word has woken those who were asleep on this value.
+        if word & 1 == 1 && self.0.compare_exchange(word, word.wrapping_add(1), Release, Relaxed).is_ok() {
+            futex_wake(&self.0);
+        }
+    }
+}
+
+/// The word that hands a slot or a cell from its writer to its readers.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Stamp(AtomicU64);
+
+/// One rank's place in the rounds that all collectives on a host are made of.
+///
+/// In a round every rank fills a slot, stamps it, and waits for all other stamps. Having seen
+/// them, it knows that everyone is done with the round before, so two slots a rank are enough.
+/// Two ranks do better: each writes the slot it has just read, which its cache already holds.
+#[derive(Debug)]
+pub(crate) struct Rounds {
+    rank: usize,
+    size: usize,
+    round: u64,
+    /// How many other ranks have been seen in this round.
+    seen: usize,
+}
+
+impl Rounds {
+    pub(crate) fn new(rank: usize, size: usize) -> Self {
+        Self { rank, size, round: 0, seen: 0 }
+    }
+
+    pub(crate) fn slot_count(size: usize) -> usize {
+        if size == 2 { 2 } else { 2 * size }
+    }
+
+    #[inline]
+    fn slot_in(&self, rank: usize, round: u64) -> usize {
+        let parity = (round & 1) as usize;
+        if self.size == 2 { rank ^ parity } else { 2 * rank + parity }
+    }
+
+    /// The slot to fill for the next round. It may be one of this round's, so read first.
+    #[inline]
+    pub(crate) fn next_slot(&self) -> usize {
+        self.slot_in(self.rank, self.round + 1)
+    }
+
+    /// Where another rank's part of this round is. A rank may not read its own.
+    #[inline]
+    pub(crate) fn slot_of(&self, rank: usize) -> usize {
+        self.slot_in(rank, self.round)
+    }
+
+    /// Begins the next round; `stamp` is that of [`next_slot`](Self::next_slot).
+    #[inline]
+    pub(crate) fn publish(&mut self, stamp: &Stamp) {
+        (self.round, self.seen) = (self.round + 1, 0);
+        stamp.0.store(self.round, Release);
+    }
+
+    /// Whether all have published. The rank that sees so must ring the bell that all sleep on.
+    #[inline]
+    pub(crate) fn is_complete<'a>(&mut self, stamp_of: impl Fn(usize) -> &'a Stamp) -> bool {
+        while self.seen + 1 < self.size {
+            let other = self.seen + usize::from(self.seen >= self.rank);
+            if stamp_of(self.slot_of(other)).0.load(Acquire) != self.round {
+                return false;
+            }
+            self.seen += 1;
+        }
+        true
+    }
+}
+
+/// Tells ranks that read each other's buffers in place that one has taken its buffer back.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub(crate) struct Withdrawal(AtomicU32);
+
+impl Withdrawal {
+    /// Call this before a failed call returns, and its caller changes the buffer.
+    pub(crate) fn announce(&self) {
+        self.0.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Whether anything read from the others' buffers before this call may have been changed.
+    pub(crate) fn has_happened(&self) -> bool {
+        fence(SeqCst);
+        self.0.load(Relaxed) != 0
+    }
+}
+
+/// A record of up to this many bytes lies in its cell, in one cache line with the stamp.
+pub(crate) const INLINE_BYTES: usize = 56;
+const LINE: usize = 64;
+
+/// The shape of a one-way pipe: a ring of cells, one a record, and a ring for longer contents.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PipeShape {
+    /// A power of two.
+    pub(crate) cells: usize,
+    /// A power of two, and at least 256.
+    pub(crate) bulk_bytes: usize,
+}
+
+/// How far the reader of a pipe has come. The writer looks only when it seems to be out of room.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub(crate) struct Credit {
+    records: AtomicU64,
+    bulk: AtomicU64,
+}
+
+/// Where a record's bytes are: in `cell`, or at an offset into the bulk ring.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Record {
+    pub(crate) cell: usize,
+    pub(crate) bulk: Option<usize>,
+    pub(crate) len: usize,
+}
+
+/// One end's position in a pipe.
+#[derive(Debug)]
+pub(crate) struct Cursor {
+    shape: PipeShape,
+    records: u64,
+    bulk: u64,
+    /// For the writer: the reader's position when it last looked.
+    known: (u64, u64),
+}
+
+impl Cursor {
+    pub(crate) fn new(shape: PipeShape) -> Self {
+        Self { shape, records: 0, bulk: 0, known: (0, 0) }
+    }
+
+    #[inline]
+    pub(crate) fn cell(&self) -> usize {
+        self.records as usize & (self.shape.cells - 1)
+    }
+
+    #[inline]
+    fn bulk_offset(&self) -> usize {
+        self.bulk as usize & (self.shape.bulk_bytes - 1)
+    }
+
+    #[inline]
+    fn record(&self, len: usize) -> Record {
+        Record { cell: self.cell(), bulk: (len > INLINE_BYTES).then(|| self.bulk_offset()), len }
+    }
+
+    /// The most that one record can hold from here. Quarters let both ends work at once.
+    #[inline]
+    fn longest(&self) -> usize {
+        (self.shape.bulk_bytes / 4).min(self.shape.bulk_bytes - self.bulk_offset())
+    }
+
+    #[inline]
+    fn advance(&mut self, record: Record) {
+        self.records += 1;
+        self.bulk += record.bulk.map_or(0, |_| record.len.next_multiple_of(LINE)) as u64;
+    }
+
+    /// Room for the first of `wanted` bytes (not 0), if the pipe has any.
+    #[inline]
+    pub(crate) fn reserve(&mut self, credit: &Credit, wanted: usize) -> Option<Record> {
+        let record = self.record(wanted.min(self.longest()));
+        let fits = |(records, bulk): (u64, u64)| {
+            let bulk_end = self.bulk + record.bulk.map_or(0, |_| record.len) as u64;
+            self.records.wrapping_sub(records) < self.shape.cells as u64
+                && bulk_end.wrapping_sub(bulk) <= self.shape.bulk_bytes as u64
+        };
+        if !fits(self.known) {
+            let known = (credit.records.load(Acquire), credit.bulk.load(Acquire));
+            if !fits(known) {
+                return None;
+            }
+            self.known = known;
+        }
+        Some(record)
+    }
+
+    /// Hands a filled record to the reader, whose bell must then be rung.
+    #[inline]
+    pub(crate) fn commit(&mut self, stamp: &Stamp, record: Record) {
+        self.advance(record);
+        stamp.0.store(self.records << 32 | record.len as u64, Release);
+    }
+
+    /// The next record, if it has come; `stamp` is that of [`cell`](Self::cell).
+    #[inline]
+    pub(crate) fn peek(&self, stamp: &Stamp) -> Option<Record> {
+        let word = stamp.0.load(Acquire);
+        // Whatever the word holds, the record stays inside the ring.
+        let len = (word as u32 as usize).min(self.longest());
+        (word >> 32 == (self.records + 1) & u64::from(u32::MAX)).then(|| self.record(len))
+    }
+
+    /// Gives a record's room back to the writer, whose bell must then be rung.
+    #[inline]
+    pub(crate) fn release(&mut self, credit: &Credit, record: Record) {
+        self.advance(record);
+        credit.bulk.store(self.bulk, Release);
+        credit.records.store(self.records, Release);
+    }
+}

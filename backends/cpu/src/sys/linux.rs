@@ -1,0 +1,124 @@
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use rustix::thread::{CpuSet, futex};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+
+pub(crate) const SEND_FLAGS: i32 = libc::MSG_NOSIGNAL;
+
+/// Sleeps unless `word` differs from `expected`. It may return early for no reason.
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, at_most: Duration) {
+    let timeout = futex::Timespec::try_from(at_most).ok();
+    let _ = futex::wait(word, futex::Flags::empty(), expected, timeout.as_ref());
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}
+
+/// Makes `socket` fail once what it has sent, keepalive probes included, goes unanswered so long.
+pub(crate) fn give_up_after(socket: &SockRef<'_>, silence: Duration) -> io::Result<()> {
+    socket.set_tcp_user_timeout(Some(silence))
+}
+
+/// The same for two processes exactly if they run on one kernel.
+pub(crate) fn kernel_id() -> io::Result<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+}
+
+/// On one kernel, the same for two processes exactly if they can use each other's mailboxes.
+pub(crate) fn sharing_domain() -> io::Result<String> {
+    let network = std::fs::read_link("/proc/thread-self/ns/net")?;
+    Ok(format!("{} user {}", network.display(), rustix::process::geteuid().as_raw()))
+}
+
+/// The CPUs that this thread may run on.
+pub(crate) fn allowed_cpus() -> Vec<usize> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
+}
+
+/// `bytes` of zeroed memory, as a file that has no name and cannot be resized.
+pub(crate) fn anonymous_file(bytes: usize) -> io::Result<File> {
+    let file = rustix::fs::memfd_create("dist", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    rustix::fs::ftruncate(&file, bytes as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file.into())
+}
+
+/// A local socket, with no file behind it, on which descriptors arrive.
+#[derive(Debug)]
+pub(crate) struct Mailbox(Socket);
+
+fn mailbox_socket(name: &str) -> io::Result<(Socket, SockAddr)> {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None)?;
+    Ok((socket, SockAddr::unix(format!("\0dist-{name}"))?))
+}
+
+fn is_same_user(socket: &Socket) -> io::Result<bool> {
+    Ok(rustix::net::sockopt::socket_peercred(socket)?.uid == rustix::process::geteuid())
+}
+
+/// Sends `file` to the mailbox `name`, whose owner need not be waiting yet.
+pub(crate) fn post(name: &str, password: &str, file: &File) -> io::Result<()> {
+    let (socket, address) = mailbox_socket(name)?;
+    socket.set_write_timeout(Some(Duration::from_secs(10)))?;
+    socket.connect(&address)?;
+    if !is_same_user(&socket)? {
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attachments = SendAncillaryBuffer::new(&mut space);
+    let descriptors = [file.as_fd()];
+    attachments.push(SendAncillaryMessage::ScmRights(&descriptors));
+    let text = [IoSlice::new(password.as_bytes())];
+    rustix::net::sendmsg(&socket, &text, &mut attachments, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+impl Mailbox {
+    pub(crate) fn open(name: &str) -> io::Result<Self> {
+        let (socket, address) = mailbox_socket(name)?;
+        socket.bind(&address)?;
+        socket.listen(128)?;
+        Ok(Self(socket))
+    }
+
+    /// Waits up to `at_most` for a caller, and returns its file if it knows `password`.
+    pub(crate) fn receive(&self, password: &str, at_most: Duration) -> io::Result<Option<File>> {
+        use io::ErrorKind::{Interrupted, WouldBlock};
+        self.0.set_read_timeout(Some(at_most))?;
+        let socket = match self.0.accept() {
+            Err(cause) if matches!(cause.kind(), WouldBlock | Interrupted) => return Ok(None),
+            accepted => accepted?.0,
+        };
+        if !is_same_user(&socket)? {
+            return Ok(None);
+        }
+        socket.set_read_timeout(Some(Duration::from_secs(10)))?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut attachments = RecvAncillaryBuffer::new(&mut space);
+        let mut text = [0; 64];
+        let received = rustix::io::retry_on_intr(|| {
+            let into = &mut [IoSliceMut::new(&mut text)];
+            rustix::net::recvmsg(&socket, into, &mut attachments, RecvFlags::CMSG_CLOEXEC)
+        });
+        if received.ok().and_then(|message| text.get(..message.bytes)) != Some(password.as_bytes()) {
+            return Ok(None);
+        }
+        match attachments.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(mut files)) => Ok(files.next().map(File::from)),
+            _ => Err(io::Error::other("no descriptor could be received; raise `ulimit -n`")),
+        }
+    }
+}
