@@ -34,7 +34,12 @@ pub(crate) struct CpuCommunicator {
 unsafe impl Sync for CpuCommunicator {}
 
 impl CpuCommunicator {
-    pub(crate) fn new(membership: Membership, pace: Pace, collectives: Collectives, mailroom: Mailroom) -> Self {
+    pub(crate) fn new(
+        membership: Membership,
+        pace: Pace,
+        collectives: Collectives,
+        mailroom: Mailroom,
+    ) -> Self {
         let collectives = UnsafeCell::new(collectives);
         Self { membership, pace, vectors: Vectors::best(), collectives, mailroom }
     }
@@ -107,7 +112,11 @@ unsafe impl Communicator for CpuCommunicator {
         self.pace.waited()
     }
 
-    unsafe fn alloc_shared(&self, bytes: usize, context: Context) -> Result<Option<Box<dyn SharedMemory>>> {
+    unsafe fn alloc_shared(
+        &self,
+        bytes: usize,
+        context: Context,
+    ) -> Result<Option<Box<dyn SharedMemory>>> {
         let control = self.control();
         // SAFETY: no other thread is running a collective.
         let memory = match unsafe { &mut *self.collectives.get() } {

@@ -47,7 +47,8 @@ impl Config {
             "shm" => Transport::Shm,
             "tcp" => Transport::Tcp,
             other => {
-                let message = format!("setting transport cannot be {other:?}; use auto, shm or tcp");
+                let message =
+                    format!("setting transport cannot be {other:?}; use auto, shm or tcp");
                 return Err(Error::new(ErrorKind::Config, message));
             }
         };

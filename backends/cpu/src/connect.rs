@@ -74,8 +74,11 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
 
 /// This rank's sharing key and mailbox, or `None` on a system that has no shared memory for us.
 fn prepare_sharing(host: &str, mailbox: &str) -> Result<Option<(String, Mailbox)>> {
-    let (Ok(kernel), Ok(domain)) = (sys::kernel_id(), sys::sharing_domain()) else { return Ok(None) };
-    let mailbox = Mailbox::open(mailbox).map_err(|cause| Error::io("open a local socket", cause))?;
+    let (Ok(kernel), Ok(domain)) = (sys::kernel_id(), sys::sharing_domain()) else {
+        return Ok(None);
+    };
+    let mailbox =
+        Mailbox::open(mailbox).map_err(|cause| Error::io("open a local socket", cause))?;
     Ok(Some((format!("{host} {kernel} {domain}"), mailbox)))
 }
 
@@ -155,13 +158,15 @@ fn assemble(
     }
     let me = &control.roster()[rank];
     let neighbours = hosts[numbers[&me.host]].clone();
-    let handoff = mailbox.filter(|_| neighbours.len() > 1).map(|mailbox| Handoff { mailbox, neighbours });
+    let handoff =
+        mailbox.filter(|_| neighbours.len() > 1).map(|mailbox| Handoff { mailbox, neighbours });
     let mut routes = Routes { control: control.clone(), local: None };
     if let Some(handoff @ Handoff { neighbours, .. }) = &handoff {
         let layout = Layout::new(neighbours.len(), config.tuning.chunk_bytes, hosts.len() == 1);
         let map = handoff.map(layout.bytes(), &control, request.options.timeout);
         let local = neighbours.partition_point(|&other| other < rank);
-        let segment = Arc::new(Segment::new(map.map_err(|error| control.fail(error))?, layout, local));
+        let segment =
+            Arc::new(Segment::new(map.map_err(|error| control.fail(error))?, layout, local));
         control.sleep_in(segment.clone());
         routes.local = Some((segment, neighbours.as_slice().into()));
     }
@@ -175,7 +180,17 @@ fn assemble(
         }
     };
     let crowded = crowded.fetch_or(me.crowded, Ordering::Relaxed) | me.crowded;
-    tracing::debug!(group = request.name, hosts = hosts.len(), crowded, "connected the CPU backend");
+    tracing::debug!(
+        group = request.name,
+        hosts = hosts.len(),
+        crowded,
+        "connected the CPU backend"
+    );
     let pace = Pace::new(if crowded { Duration::ZERO } else { config.spin });
-    Ok(CpuCommunicator::new(membership, pace, collectives, Mailroom::new(routes, config.stash_bytes)))
+    Ok(CpuCommunicator::new(
+        membership,
+        pace,
+        collectives,
+        Mailroom::new(routes, config.stash_bytes),
+    ))
 }

@@ -76,7 +76,9 @@ impl Backend for CpuBackend {
         let transports = match sys::sharing_domain().and_then(|_| sys::anonymous_file(4096)) {
             _ if transport == Transport::Tcp => "TCP".to_owned(),
             Ok(_) => "shared memory and TCP".to_owned(),
-            Err(cause) if transport == Transport::Shm => return Err(Error::io("share memory", cause)),
+            Err(cause) if transport == Transport::Shm => {
+                return Err(Error::io("share memory", cause));
+            }
             Err(cause) => format!("TCP only ({cause})"),
         };
         Ok(format!("{transports}, with {} reductions", Vectors::best().name()))

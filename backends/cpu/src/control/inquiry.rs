@@ -25,12 +25,18 @@ impl Control {
         let statuses = || -> Statuses {
             lock(&self.state).statuses.iter().map(|(&rank, &(_, status))| (rank, status)).collect()
         };
-        self.watch_for(ANSWER_WAIT, || (self.failure().is_some() || enough(&statuses())).then_some(()));
+        self.watch_for(ANSWER_WAIT, || {
+            (self.failure().is_some() || enough(&statuses())).then_some(())
+        });
         self.failure().map_or_else(|| Ok(statuses()), Err)
     }
 
     /// The error for this rank's `call`, given that `other` rank is in `theirs`.
-    pub(crate) fn explain_mismatch(&self, call: Signature, (other, theirs): (usize, Signature)) -> Error {
+    pub(crate) fn explain_mismatch(
+        &self,
+        call: Signature,
+        (other, theirs): (usize, Signature),
+    ) -> Error {
         let has_arrived = |status: &Status| status.call.sequence() >= call.sequence();
         let all_in = |all: &Statuses| all.len() == self.size() && all.values().all(has_arrived);
         let mut calls = match self.inquire(all_in) {
@@ -55,13 +61,16 @@ impl Control {
             return mismatch;
         }
         // A rank that is behind may only be waiting for a silent one, so those come first.
-        let mut absent: Vec<_> = (0..self.size()).filter(|rank| !statuses.contains_key(rank)).collect();
+        let mut absent: Vec<_> =
+            (0..self.size()).filter(|rank| !statuses.contains_key(rank)).collect();
         let is_behind = |status: &Status| status.call.sequence() < call.sequence();
         let is_between_calls = |status: &Status| status.completed == status.call.sequence();
-        let behind = statuses.iter().filter(|(_, status)| is_behind(status) && is_between_calls(status));
+        let behind =
+            statuses.iter().filter(|(_, status)| is_behind(status) && is_between_calls(status));
         absent.extend(behind.map(|(&rank, _)| rank));
         if absent.is_empty() {
-            let message = format!("timed out after {timeout:?}, though every rank had arrived by then");
+            let message =
+                format!("timed out after {timeout:?}, though every rank had arrived by then");
             return Error::new(ErrorKind::Timeout, message);
         }
         self.waited_in_vain(timeout, "", &absent, &statuses)
@@ -71,12 +80,23 @@ impl Control {
     pub(crate) fn explain_silence(&self, op: &Op<'_>, timeout: Duration) -> Error {
         let verb = if op.kind == OpKind::Send { "receive" } else { "send" };
         match self.inquire(|all| all.contains_key(&op.peer)) {
-            Ok(all) => self.waited_in_vain(timeout, &format!(" to {verb} tag {}", op.tag), &[op.peer], &all),
+            Ok(all) => self.waited_in_vain(
+                timeout,
+                &format!(" to {verb} tag {}", op.tag),
+                &[op.peer],
+                &all,
+            ),
             Err(verdict) => verdict,
         }
     }
 
-    fn waited_in_vain(&self, timeout: Duration, to_do: &str, absent: &[usize], all: &Statuses) -> Error {
+    fn waited_in_vain(
+        &self,
+        timeout: Duration,
+        to_do: &str,
+        absent: &[usize],
+        all: &Statuses,
+    ) -> Error {
         let ranks = name_ranks(absent.iter().map(|&rank| self.global(rank)));
         let mut message = format!("timed out after {timeout:?} waiting for {ranks}{to_do}");
         for &rank in absent.iter().take(MOST_LISTED) {
@@ -86,7 +106,9 @@ impl Control {
                 Some(status) if status.call.sequence() == 0 => {
                     write!(message, "is running, and has made no collective call in this group")
                 }
-                Some(status) => write!(message, "is running; its last collective was {}", status.call),
+                Some(status) => {
+                    write!(message, "is running; its last collective was {}", status.call)
+                }
             };
         }
         Error::new(ErrorKind::Timeout, message).with_peer(self.global(absent[0]))

@@ -93,7 +93,8 @@ impl Link {
         tries: u32,
     ) -> io::Result<Self> {
         let purpose = me.purpose(me.rank, peer, lane);
-        let (handshake, hello) = Handshake::dial(&me.credentials, &purpose).map_err(io::Error::other)?;
+        let (handshake, hello) =
+            Handshake::dial(&me.credentials, &purpose).map_err(io::Error::other)?;
         let outbound = [&(me.rank as u32).to_le_bytes()[..], &[lane as u8], &hello].concat();
         let link = Self::new(TcpStream::connect(address)?, Phase::Handshake(Box::new(handshake)));
         let link = Self { peer, lane, tries: Some(tries), outbound, ..link };

@@ -46,7 +46,9 @@ pub(crate) fn parent(rank: usize) -> Option<usize> {
 /// The ranks that `rank` always has a link to. Losing a few does not divide the group.
 pub(crate) fn neighbours(rank: usize, size: usize) -> BTreeSet<usize> {
     let distances = (0..size.next_power_of_two().ilog2()).map(|power| 1 << power);
-    distances.flat_map(|distance| [(rank + distance) % size, (rank + size - distance) % size]).collect()
+    distances
+        .flat_map(|distance| [(rank + distance) % size, (rank + size - distance) % size])
+        .collect()
 }
 
 /// How a rank finds its way into the group.
@@ -113,7 +115,8 @@ impl Membership {
                 state.switchboard.reach(parent(rank).unwrap_or(0), address, Lane::Control);
             }
         });
-        let (thread, monitored) = (std::thread::Builder::new().name("dist-monitor".into()), control.clone());
+        let (thread, monitored) =
+            (std::thread::Builder::new().name("dist-monitor".into()), control.clone());
         let monitor = Some(thread.spawn(move || monitored.monitor(poll))?);
         exit::say_goodbye_at_exit(&control);
         Ok(Self { control, monitor })
@@ -266,7 +269,11 @@ impl Control {
     }
 
     /// Waits up to `at_most` for news that makes `look` find something.
-    pub(crate) fn watch_for<T>(&self, at_most: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
+    pub(crate) fn watch_for<T>(
+        &self,
+        at_most: Duration,
+        look: impl Fn() -> Option<T>,
+    ) -> Option<T> {
         let started = std::time::Instant::now();
         loop {
             let armed = self.bell.arm();

@@ -50,7 +50,8 @@ impl Control {
             }
             match polled {
                 Err(cause) if cause.kind() != io::ErrorKind::Interrupted => {
-                    return self.fail_locked(&mut state, &Error::io("watch the other ranks", cause));
+                    return self
+                        .fail_locked(&mut state, &Error::io("watch the other ranks", cause));
                 }
                 _ => events.iter().for_each(|event| state.switchboard.attend(event.token())),
             }
@@ -80,7 +81,10 @@ impl Control {
             News::Linked(token, peer) => {
                 let roster = self.roster.get();
                 let greetings = [
-                    roster.filter(|_| parent(peer) == Some(self.rank)).cloned().map(Message::Roster),
+                    roster
+                        .filter(|_| parent(peer) == Some(self.rank))
+                        .cloned()
+                        .map(Message::Roster),
                     roster.map(|_| Message::Ready),
                     self.failure().map(Message::Failed),
                     state.first_departure.clone().map(Message::Left),
@@ -108,7 +112,9 @@ impl Control {
     fn hear(&self, state: &mut State, peer: usize, message: Message) -> io::Result<()> {
         let others = |rank| rank != peer;
         match message {
-            Message::Roster(roster) if roster.len() == self.size() => self.learn_roster(state, roster),
+            Message::Roster(roster) if roster.len() == self.size() => {
+                self.learn_roster(state, roster)
+            }
             Message::Ready => drop(state.ready.insert(peer)),
             Message::Dial(lane) if peer < self.rank => self.reach_locked(state, peer, lane),
             Message::Failed(error) => self.fail_locked(state, &error),
@@ -120,7 +126,11 @@ impl Control {
             }
             Message::Left(ref departure) if departure.rank < self.size() => {
                 state.departures.insert(departure.rank, departure.clone());
-                if state.first_departure.as_ref().is_none_or(|first| departure.completed < first.completed) {
+                if state
+                    .first_departure
+                    .as_ref()
+                    .is_none_or(|first| departure.completed < first.completed)
+                {
                     state.first_departure = Some(departure.clone());
                     state.switchboard.tell(&message, others);
                 }
@@ -137,7 +147,8 @@ impl Control {
         }
         state.switchboard.tell(&Message::Roster(roster), |peer| parent(peer) == Some(self.rank));
         state.switchboard.tell(&Message::Ready, |_| true);
-        for peer in neighbours(self.rank, self.size()).into_iter().filter(|&peer| peer < self.rank) {
+        for peer in neighbours(self.rank, self.size()).into_iter().filter(|&peer| peer < self.rank)
+        {
             self.reach_locked(state, peer, Lane::Control);
         }
     }

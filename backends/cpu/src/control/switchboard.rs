@@ -55,11 +55,27 @@ pub(super) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(super) fn new(me: Identity, registry: Registry, mut listener: TcpListener) -> io::Result<Self> {
+    pub(super) fn new(
+        me: Identity,
+        registry: Registry,
+        mut listener: TcpListener,
+    ) -> io::Result<Self> {
         registry.register(&mut listener, LISTENER, Interest::READABLE)?;
         let (links, requested, sockets, unreachable, addresses, watched, news) = Default::default();
         let tokens_used = LISTENER.0;
-        Ok(Self { me, registry, listener, links, tokens_used, requested, sockets, unreachable, addresses, watched, news })
+        Ok(Self {
+            me,
+            registry,
+            listener,
+            links,
+            tokens_used,
+            requested,
+            sockets,
+            unreachable,
+            addresses,
+            watched,
+            news,
+        })
     }
 
     /// Makes sure that there will be a control link to `peer`, and a socket for `lane`.
@@ -71,7 +87,9 @@ impl Switchboard {
         if !self.requested.insert((peer, lane)) {
         } else if peer < self.me.rank {
             self.dial((peer, lane), 0);
-        } else if let Some((&token, _)) = self.links.iter().find(|(_, it)| it.peer == peer && it.is_open()) {
+        } else if let Some((&token, _)) =
+            self.links.iter().find(|(_, it)| it.peer == peer && it.is_open())
+        {
             self.send(token, &Message::Dial(lane));
         }
     }
@@ -87,7 +105,11 @@ impl Switchboard {
     fn adopt(&mut self, mut link: Link) {
         self.tokens_used += 1;
         let token = Token(self.tokens_used);
-        match self.registry.register(&mut link.stream, token, Interest::READABLE | Interest::WRITABLE) {
+        match self.registry.register(
+            &mut link.stream,
+            token,
+            Interest::READABLE | Interest::WRITABLE,
+        ) {
             Ok(()) => drop(self.links.insert(token, link)),
             Err(cause) => self.news.push(News::Exhausted(cause)),
         }
@@ -96,7 +118,10 @@ impl Switchboard {
     /// Whether a socket for `lane` is ready, or this rank is still dialling it.
     pub(super) fn is_connecting(&self, peer: usize, lane: Lane) -> bool {
         self.sockets.contains_key(&(peer, lane))
-            || self.links.values().any(|link| link.tries.is_some() && (link.peer, link.lane) == (peer, lane))
+            || self
+                .links
+                .values()
+                .any(|link| link.tries.is_some() && (link.peer, link.lane) == (peer, lane))
     }
 
     pub(super) fn send(&mut self, token: Token, message: &Message) {
@@ -109,7 +134,10 @@ impl Switchboard {
     pub(super) fn tell(&mut self, message: &Message, chosen: impl Fn(usize) -> bool) {
         let frame = message.to_frame();
         for link in self.links.values_mut() {
-            if link.lane == Lane::Control && (link.is_open() || link.has_proved) && chosen(link.peer) {
+            if link.lane == Lane::Control
+                && (link.is_open() || link.has_proved)
+                && chosen(link.peer)
+            {
                 link.send(&frame);
             }
         }
@@ -119,7 +147,10 @@ impl Switchboard {
     pub(super) fn watch(&mut self, socket: RawFd, interest: Interest) -> io::Result<()> {
         let (source, token) = (&mut SourceFd(&socket), Token(WATCHED | socket as usize));
         let all = match self.watched.get(&socket) {
-            Some(&earlier) => self.registry.reregister(source, token, earlier | interest).map(|()| earlier | interest),
+            Some(&earlier) => self
+                .registry
+                .reregister(source, token, earlier | interest)
+                .map(|()| earlier | interest),
             None => self.registry.register(source, token, interest).map(|()| interest),
         };
         self.watched.insert(socket, all?);
@@ -174,7 +205,8 @@ impl Switchboard {
 
     fn attend_link(&mut self, token: Token) {
         while let Some(link) = self.links.get_mut(&token) {
-            let (Some(event), peer, lane) = (link.next_event(&self.me), link.peer, link.lane) else {
+            let (Some(event), peer, lane) = (link.next_event(&self.me), link.peer, link.lane)
+            else {
                 return;
             };
             match event {
@@ -207,7 +239,9 @@ impl Switchboard {
         match link.tries {
             _ if link.is_open() => self.news.push(News::Lost(link.peer, cause)),
             None => tracing::debug!(%cause, "dropped a connection that is not of this group"),
-            Some(tries) if was_dropped && tries < MOST_TRIES => self.dial((link.peer, link.lane), tries + 1),
+            Some(tries) if was_dropped && tries < MOST_TRIES => {
+                self.dial((link.peer, link.lane), tries + 1)
+            }
             Some(_) => drop(self.unreachable.entry(link.peer).or_insert((Instant::now(), cause))),
         }
     }

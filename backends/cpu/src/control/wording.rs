@@ -44,14 +44,18 @@ impl Control {
                 0 => "before its first collective".to_owned(),
                 completed => format!("after collective #{completed}"),
             };
-            self.lost(departure.rank, &format!("exited or dropped the group {when}, and was missed"))
+            self.lost(
+                departure.rank,
+                &format!("exited or dropped the group {when}, and was missed"),
+            )
         })
     }
 
     pub(crate) fn counts_differ(&self, sender: usize, sent: usize, expected: usize) -> Error {
         let (sender, me) = (self.global(sender), self.global(self.rank));
-        let message =
-            format!("mismatch: rank {sender} sends {sent} elements to rank {me}, which expects {expected}");
+        let message = format!(
+            "mismatch: rank {sender} sends {sent} elements to rank {me}, which expects {expected}"
+        );
         Error::new(ErrorKind::Mismatch, message).with_peer(sender)
     }
 }

@@ -76,7 +76,10 @@ impl Channel {
         }
     }
 
-    fn on_socket(&mut self, act: impl FnOnce(&mut BufReader<TcpStream>) -> io::Result<usize>) -> usize {
+    fn on_socket(
+        &mut self,
+        act: impl FnOnce(&mut BufReader<TcpStream>) -> io::Result<usize>,
+    ) -> usize {
         if matches!(self.wire, Wire::Connecting)
             && let Some(socket) = self.control.take_socket(self.peer, self.lane)
         {
@@ -103,9 +106,12 @@ impl Channel {
             (Wire::Connecting, _) => self.control.unreachable(self.peer, self.lane),
             // News that the peer has left can overtake its last bytes, but the stream's end cannot.
             (Wire::Socket(_), None) => None,
-            (Wire::Socket(_), Some((since, cause))) => self.control.departure_of(self.peer).or_else(|| {
-                (since.elapsed() > EXPLANATION_WAIT).then(|| self.control.cut_off(self.peer, cause))
-            }),
+            (Wire::Socket(_), Some((since, cause))) => {
+                self.control.departure_of(self.peer).or_else(|| {
+                    (since.elapsed() > EXPLANATION_WAIT)
+                        .then(|| self.control.cut_off(self.peer, cause))
+                })
+            }
         }
     }
 

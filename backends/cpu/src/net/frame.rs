@@ -41,9 +41,15 @@ impl Outgoing {
 
     /// Writes what the channel takes now, and says whether that was anything.
     #[inline]
-    pub(super) fn advance(&mut self, channel: &mut Channel, call: Signature, payload: &[u8]) -> bool {
+    pub(super) fn advance(
+        &mut self,
+        channel: &mut Channel,
+        call: Signature,
+        payload: &[u8],
+    ) -> bool {
         let header = Header { call, len: payload.len() as u64 }.to_bytes();
-        let (head, body) = (&header[self.0.min(HEADER)..], &payload[self.0.saturating_sub(HEADER)..]);
+        let (head, body) =
+            (&header[self.0.min(HEADER)..], &payload[self.0.saturating_sub(HEADER)..]);
         let written = channel.write(head, body);
         self.0 += written;
         written > 0

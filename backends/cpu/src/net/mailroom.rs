@@ -69,7 +69,11 @@ impl Mailroom {
     ///
     /// # Safety
     /// `ops` have passed the group's checks, and their buffers are valid.
-    pub(crate) unsafe fn run(&self, ops: &[Op<'_>], waiter: &mut Waiter<'_>) -> Result<(), (Stop, usize)> {
+    pub(crate) unsafe fn run(
+        &self,
+        ops: &[Op<'_>],
+        waiter: &mut Waiter<'_>,
+    ) -> Result<(), (Stop, usize)> {
         let (mut one, mut many);
         let requests: &mut [Request] = if ops.len() == 1 {
             one = [Request::default()];
@@ -79,7 +83,9 @@ impl Mailroom {
                 (a.kind, a.peer) == (b.kind, b.peer) && (a.kind == OpKind::Send || a.tag == b.tag)
             };
             let after = |index: usize| ops[..index].iter().rposition(|op| alike(op, &ops[index]));
-            many = Vec::from_iter((0..ops.len()).map(|i| Request { after: after(i), ..Request::default() }));
+            many = Vec::from_iter(
+                (0..ops.len()).map(|i| Request { after: after(i), ..Request::default() }),
+            );
             &mut many
         };
         let outcome = waiter.until(self.routes.control.bell(), |drowsy| {
@@ -99,7 +105,12 @@ impl Mailroom {
     }
 
     /// Says whether anything moved.
-    unsafe fn advance(&self, op: &Op<'_>, request: &mut Request, drowsy: bool) -> Result<bool, Stop> {
+    unsafe fn advance(
+        &self,
+        op: &Op<'_>,
+        request: &mut Request,
+        drowsy: bool,
+    ) -> Result<bool, Stop> {
         let control = &*self.routes.control;
         let desk = self.desks[op.peer].get_or_init(|| {
             let channel = Channel::open(&self.routes, op.peer, Lane::Messages);
@@ -112,8 +123,14 @@ impl Mailroom {
             desk.send(Signature::of(op, 0), payload, request, drowsy)?
         } else {
             // SAFETY: the caller vouches for the buffer.
-            let buffer = unsafe { std::slice::from_raw_parts_mut(op.output.ptr, op.output.bytes()) };
-            desk.receive(&Wish { op, control, stash_bytes: self.stash_bytes }, buffer, request, drowsy)?
+            let buffer =
+                unsafe { std::slice::from_raw_parts_mut(op.output.ptr, op.output.bytes()) };
+            desk.receive(
+                &Wish { op, control, stash_bytes: self.stash_bytes },
+                buffer,
+                request,
+                drowsy,
+            )?
         };
         drop(desk);
         if moved {
@@ -146,7 +163,9 @@ impl Wish<'_> {
             control.global(control.rank),
             Signature::of(op, 0),
         );
-        Err(Stop::Failed(Error::new(ErrorKind::Mismatch, message).with_peer(control.global(op.peer))))
+        Err(Stop::Failed(
+            Error::new(ErrorKind::Mismatch, message).with_peer(control.global(op.peer)),
+        ))
     }
 
     fn overflow(&self) -> Stop {
@@ -158,7 +177,9 @@ impl Wish<'_> {
             control.global(control.rank),
             op.tag,
         );
-        Stop::Failed(Error::new(ErrorKind::LimitExceeded, message).with_peer(control.global(op.peer)))
+        Stop::Failed(
+            Error::new(ErrorKind::LimitExceeded, message).with_peer(control.global(op.peer)),
+        )
     }
 }
 
@@ -229,7 +250,8 @@ impl Desk {
 impl Inbox {
     fn is_held_for_another(&self, tag: u32) -> bool {
         let head = self.head.header().map(|header| header.call.tag());
-        self.stashing.is_none() && head.is_some_and(|head| head != tag && self.awaited.contains(&head))
+        self.stashing.is_none()
+            && head.is_some_and(|head| head != tag && self.awaited.contains(&head))
     }
 
     fn unstash(&mut self, tag: u32) -> Option<(Header, Vec<u8>)> {
@@ -239,7 +261,12 @@ impl Inbox {
         Some((header, payload))
     }
 
-    fn stash_head(&mut self, channel: &mut Channel, header: Header, wish: &Wish<'_>) -> Result<bool, Stop> {
+    fn stash_head(
+        &mut self,
+        channel: &mut Channel,
+        header: Header,
+        wish: &Wish<'_>,
+    ) -> Result<bool, Stop> {
         let len = usize::try_from(header.len).unwrap_or(usize::MAX);
         if len.saturating_add(STASH_OVERHEAD + self.stashed_bytes) > wish.stash_bytes {
             return Err(wish.overflow());

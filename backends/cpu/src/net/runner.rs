@@ -4,9 +4,9 @@
 use dist_core::backend::{Op, Signature};
 use mio::Interest;
 
+use super::Lane;
 use super::channel::{Channel, Routes, attend};
 use super::frame::{Header, Incoming, Outgoing, fill};
-use super::Lane;
 use crate::reduce::{Job, Reducer, Stage};
 use crate::schedule::{self, Area, Plans, Span, Steps, Transfer};
 use crate::wait::{Poll, Stop, Waiter};
@@ -51,7 +51,10 @@ impl Runner {
     pub(crate) fn new(routes: Routes, plans: Plans) -> Self {
         let channels = (0..routes.control.size()).map(|_| None).collect();
         let (scratch, sends, receives, spans, sources) = Default::default();
-        Self { plans, workshop: Workshop { routes, channels, scratch, sends, receives, spans, sources } }
+        Self {
+            plans,
+            workshop: Workshop { routes, channels, scratch, sends, receives, spans, sources },
+        }
     }
 
     /// # Safety
@@ -96,7 +99,8 @@ impl Workshop {
         if let Some(needed) = needed.filter(|&needed| needed > scratch.len()) {
             scratch.resize(needed, 0);
         }
-        let (input, output) = ((op.input.ptr, op.input.bytes()), (op.output.ptr, op.output.bytes()));
+        let (input, output) =
+            ((op.input.ptr, op.input.bytes()), (op.output.ptr, op.output.bytes()));
         Areas([input, output, (scratch.as_mut_ptr(), scratch.len())])
     }
 }
@@ -111,7 +115,11 @@ impl Steps for Running<'_, '_> {
         workshop.sends.clear();
         workshop.receives.clear();
         let (progress, header) = Default::default();
-        workshop.sends.extend(sends.into_iter().map(|(peer, span)| Sending { peer, span, progress }));
+        workshop.sends.extend(sends.into_iter().map(|(peer, span)| Sending {
+            peer,
+            span,
+            progress,
+        }));
         let receiving = |(peer, span)| Receiving { peer, span, header, filled: 0 };
         workshop.receives.extend(receives.into_iter().map(receiving));
         self.move_messages()
@@ -124,7 +132,13 @@ impl Steps for Running<'_, '_> {
         unsafe { areas.locate(to).copy_from(areas.locate(from), to.len) };
     }
 
-    fn reduce(&mut self, sources: impl IntoIterator<Item = Span>, to: Span, count: usize, stage: Stage) {
+    fn reduce(
+        &mut self,
+        sources: impl IntoIterator<Item = Span>,
+        to: Span,
+        count: usize,
+        stage: Stage,
+    ) {
         let Workshop { scratch, spans, sources: pointers, .. } = &mut *self.workshop;
         spans.clear();
         spans.extend(sources);
@@ -158,7 +172,8 @@ impl Running<'_, '_> {
                     continue;
                 }
                 // SAFETY: the span lies in a valid buffer, and no receive of a step overlaps a send.
-                let payload = unsafe { std::slice::from_raw_parts(areas.locate(send.span), send.span.len) };
+                let payload =
+                    unsafe { std::slice::from_raw_parts(areas.locate(send.span), send.span.len) };
                 let channel = channels[send.peer].get_or_insert_with(|| open(send.peer));
                 moved |= attend(channel, drowsy, Interest::WRITABLE, |channel| {
                     Ok(send.progress.advance(channel, call, payload))
@@ -174,7 +189,8 @@ impl Running<'_, '_> {
                     continue;
                 }
                 // SAFETY: as above, and the receives of a step do not overlap each other.
-                let payload = unsafe { std::slice::from_raw_parts_mut(areas.locate(receive.span), len) };
+                let payload =
+                    unsafe { std::slice::from_raw_parts_mut(areas.locate(receive.span), len) };
                 let channel = channels[peer].get_or_insert_with(|| open(peer));
                 moved |= attend(channel, drowsy, Interest::READABLE, |channel| {
                     let moved = receive.header.advance(channel);
@@ -183,7 +199,9 @@ impl Running<'_, '_> {
                         Some(header) if header == (Header { call, len: len as u64 }) => {
                             Ok(fill(channel, payload, &mut receive.filled) | moved)
                         }
-                        Some(header) if header.call != call => Err(Stop::differs(peer, header.call)),
+                        Some(header) if header.call != call => {
+                            Err(Stop::differs(peer, header.call))
+                        }
                         Some(header) => {
                             let coming = header.len as usize / width;
                             Err(Stop::Failed(control.counts_differ(peer, coming, len / width)))

@@ -230,8 +230,11 @@ where
 
 /// All loads come before the store, which is what lets the result replace a source.
 #[inline(always)]
-unsafe fn block<S, A, D, C, const N: usize, const F16C: bool>(job: Job<'_>, at: usize, divisor: usize)
-where
+unsafe fn block<S, A, D, C, const N: usize, const F16C: bool>(
+    job: Job<'_>,
+    at: usize,
+    divisor: usize,
+) where
     S: Format<A>,
     A: Accumulator,
     D: Format<A>,
@@ -240,9 +243,11 @@ where
     let [first, rest @ ..] = job.sources else { return };
     // SAFETY: the caller keeps `at + N` within every buffer.
     unsafe {
-        let mut total = S::widen::<N, F16C>(first.cast::<S>().add(at).cast::<[S; N]>().read_unaligned());
+        let mut total =
+            S::widen::<N, F16C>(first.cast::<S>().add(at).cast::<[S; N]>().read_unaligned());
         for source in rest {
-            let next = S::widen::<N, F16C>(source.cast::<S>().add(at).cast::<[S; N]>().read_unaligned());
+            let next =
+                S::widen::<N, F16C>(source.cast::<S>().add(at).cast::<[S; N]>().read_unaligned());
             for lane in 0..N {
                 total[lane] = C::apply(total[lane], next[lane]);
             }

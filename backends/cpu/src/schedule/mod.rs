@@ -70,7 +70,13 @@ pub(crate) trait Steps {
     fn copy(&mut self, from: Span, to: Span);
 
     /// Combines `count` elements of `sources`, from left to right.
-    fn reduce(&mut self, sources: impl IntoIterator<Item = Span>, to: Span, count: usize, stage: Stage);
+    fn reduce(
+        &mut self,
+        sources: impl IntoIterator<Item = Span>,
+        to: Span,
+        count: usize,
+        stage: Stage,
+    );
 }
 
 /// One rank's part in one call.

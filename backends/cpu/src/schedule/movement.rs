@@ -40,7 +40,8 @@ impl<S: Steps> Schedule<'_, S> {
     }
 
     pub(super) fn barrier(&mut self) -> Result<(), Stop> {
-        distances(self.size).try_for_each(|distance| self.shift(distance, Span::NOTHING, Span::NOTHING))
+        distances(self.size)
+            .try_for_each(|distance| self.shift(distance, Span::NOTHING, Span::NOTHING))
     }
 
     pub(super) fn broadcast(&mut self, root: usize) -> Result<(), Stop> {
@@ -58,8 +59,9 @@ impl<S: Steps> Schedule<'_, S> {
         self.greet_neighbours()?;
         for distance in distances(size).rev() {
             if place % (2 * distance) == distance {
-                self.steps.exchange(None, [(self.behind(distance), blocks(place..place + distance))])?;
-            } else if place % (2 * distance) == 0 && place + distance < size {
+                self.steps
+                    .exchange(None, [(self.behind(distance), blocks(place..place + distance))])?;
+            } else if place.is_multiple_of(2 * distance) && place + distance < size {
                 let upper_half = blocks(place + distance..place + 2 * distance);
                 self.steps.exchange([(self.ahead(distance), upper_half)], None)?;
             }
@@ -122,7 +124,10 @@ impl<S: Steps> Schedule<'_, S> {
     fn blocks_of(&self, whole: Span) -> (Span, impl Iterator<Item = Transfer> + use<S>) {
         let (me, each) = (self.rank, whole.len / self.size);
         let block = move |rank: usize| whole.part(rank..rank + 1, each);
-        (block(me), (0..self.size).filter(move |&rank| rank != me).map(move |rank| (rank, block(rank))))
+        (
+            block(me),
+            (0..self.size).filter(move |&rank| rank != me).map(move |rank| (rank, block(rank))),
+        )
     }
 
     pub(super) fn all_to_all(&mut self) -> Result<(), Stop> {
@@ -131,7 +136,8 @@ impl<S: Steps> Schedule<'_, S> {
         let sends = op.input_parts(size).map(|part| input.part(part, width)).enumerate();
         let mut sends = sends.cycle().skip(rank);
         // Receives go backwards from this rank, so that each meets its send in the same step.
-        let count_from = |from: usize| op.output_counts.map_or(op.output.count / size, |counts| counts[from]);
+        let count_from =
+            |from: usize| op.output_counts.map_or(op.output.count / size, |counts| counts[from]);
         let own = op.output_parts(size).nth(rank).unwrap_or_default();
         let mut end = own.start;
         let mut receives = (0..rank).rev().chain((rank + 1..size).rev()).map(|from| {

@@ -42,7 +42,12 @@ pub(crate) struct Plans {
 
 impl Plans {
     /// `hosts` lists the ranks of each host, in order.
-    pub(crate) fn new(rank: usize, hosts: &[Vec<usize>], tuning: &Tuning, deterministic: bool) -> Self {
+    pub(crate) fn new(
+        rank: usize,
+        hosts: &[Vec<usize>],
+        tuning: &Tuning,
+        deterministic: bool,
+    ) -> Self {
         let size = hosts.iter().map(Vec::len).sum();
         let fewest = hosts.iter().map(Vec::len).min().unwrap_or(1);
         let plan = |owners, widest| match deterministic {
@@ -63,7 +68,10 @@ impl Plans {
 
 impl Plan {
     fn flat(rank: usize, size: usize) -> Self {
-        Self { teams: vec![Team { members: (0..size).collect(), me: rank, owners: size }], is_flat: true }
+        Self {
+            teams: vec![Team { members: (0..size).collect(), me: rank, owners: size }],
+            is_flat: true,
+        }
     }
 
     /// `owners` ranks of each host go on to the other hosts, in teams of at most `widest`.
@@ -97,7 +105,8 @@ impl Plan {
         let mut stride = 1;
         for factor in factors {
             let me = host / stride % factor;
-            let members = (0..factor).map(|i| counterpart(host - me * stride + i * stride)).collect();
+            let members =
+                (0..factor).map(|i| counterpart(host - me * stride + i * stride)).collect();
             teams.push(Team { members, me, owners: factor });
             stride *= factor;
         }

@@ -124,17 +124,23 @@ impl<S: Steps> Schedule<'_, S> {
         };
         let source_width = if share.is_input { width } else { self.partial_width() };
         let (mine, count) = (piece_of(me), piece_of(me).len());
-        let partial = Span::scratch(share.free, if deeper.is_empty() { 0 } else { count * self.partial_width() });
+        let partial = Span::scratch(
+            share.free,
+            if deeper.is_empty() { 0 } else { count * self.partial_width() },
+        );
         let source = |index: usize| match index == me {
             true => share.source.part(mine.clone(), source_width),
-            false => Span::scratch(partial.end() + index * count * source_width, count * source_width),
+            false => {
+                Span::scratch(partial.end() + index * count * source_width, count * source_width)
+            }
         };
         let teammates = || (me + 1..members.len()).chain(0..me);
         let other_owners = || teammates().filter(|&index| index < owners);
         let contributors = || teammates().filter(|_| me < owners);
 
         self.steps.exchange(
-            other_owners().map(|index| (members[index], share.source.part(piece_of(index), source_width))),
+            other_owners()
+                .map(|index| (members[index], share.source.part(piece_of(index), source_width))),
             contributors().map(|index| (members[index], source(index))),
         )?;
         let result = share.result.part(mine.clone(), width);
@@ -143,7 +149,10 @@ impl<S: Steps> Schedule<'_, S> {
             let to = if stage.last { result } else { partial };
             self.steps.reduce((0..members.len()).map(source), to, count, stage);
             let free = partial.end();
-            self.descend(deeper, Share { count, source: partial, is_input: false, result, free, ..share })?;
+            self.descend(
+                deeper,
+                Share { count, source: partial, is_input: false, result, free, ..share },
+            )?;
         }
         if replicated {
             return Ok(());
@@ -172,13 +181,19 @@ impl<S: Steps> Schedule<'_, S> {
         let mut to_pass_on = None;
         for chunk in chunks(self.op.input.count, step) {
             let count = chunk.len();
-            let [received, own] = [0, 1].map(|index| Span::scratch(index * step * wide, count * wide));
+            let [received, own] =
+                [0, 1].map(|index| Span::scratch(index * step * wide, count * wide));
             self.steps.exchange(to_pass_on, (rank > 0).then(|| (rank - 1, received)))?;
             let input = self.input.part(chunk.clone(), self.width);
             self.steps.reduce([input], own, count, Stage { first: true, last: false });
             if rank > 0 {
                 let to = if is_last { self.output.part(chunk, self.width) } else { own };
-                self.steps.reduce([received, own], to, count, Stage { first: false, last: is_last });
+                self.steps.reduce(
+                    [received, own],
+                    to,
+                    count,
+                    Stage { first: false, last: is_last },
+                );
             }
             to_pass_on = (!is_last).then_some((rank + 1, own));
         }

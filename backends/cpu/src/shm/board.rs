@@ -80,7 +80,11 @@ impl Board {
 
     /// Posts the outbox, waits for all others' posts, and checks that they are of the same call.
     #[inline]
-    pub(crate) fn exchange(&mut self, call: Signature, waiter: &mut Waiter<'_>) -> Result<(), Stop> {
+    pub(crate) fn exchange(
+        &mut self,
+        call: Signature,
+        waiter: &mut Waiter<'_>,
+    ) -> Result<(), Stop> {
         let (segment, slot) = (&*self.segment, self.rounds.next_slot());
         // SAFETY: the slot is this rank's until it is published, and the words are aligned.
         unsafe { segment.slot(slot).add(SIGNATURE_AT).cast::<Words>().write(call.to_words()) };
@@ -97,7 +101,8 @@ impl Board {
         for rank in self.others() {
             let slot = segment.slot(self.rounds.slot_of(rank));
             // SAFETY: the round is complete, so nobody writes the others' slots.
-            let theirs = Signature::from_words(unsafe { slot.add(SIGNATURE_AT).cast::<Words>().read() });
+            let theirs =
+                Signature::from_words(unsafe { slot.add(SIGNATURE_AT).cast::<Words>().read() });
             if theirs != call {
                 return Err(Stop::differs(rank, theirs));
             }

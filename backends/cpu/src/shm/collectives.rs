@@ -13,8 +13,8 @@
 
 use std::ops::Range;
 
-use dist_core::backend::{Op, RawBuf, Signature};
 use dist_core::OpKind;
+use dist_core::backend::{Op, RawBuf, Signature};
 
 use super::Board;
 use crate::reduce::{Job, Reducer, Stage};
@@ -95,7 +95,8 @@ impl Running<'_, '_> {
     /// Whether this rank's output is to be written.
     #[inline]
     fn receives(&self) -> bool {
-        !matches!(self.op.kind, OpKind::Reduce | OpKind::Gather) || self.op.peer == self.board.rank()
+        !matches!(self.op.kind, OpKind::Reduce | OpKind::Gather)
+            || self.op.peer == self.board.rank()
     }
 
     /// Combines `range` of this rank's input with what the others posted at `position`.
@@ -115,7 +116,9 @@ impl Running<'_, '_> {
         board.sources[me] = input.ptr.wrapping_add(range.start);
         let count = range.len() >> input.dtype.size().trailing_zeros();
         // SAFETY: see above; a destination is a source exactly, or apart from all of them.
-        unsafe { self.reducer.run(Job { sources: &board.sources, result, copy, count }, Stage::ONLY) }
+        unsafe {
+            self.reducer.run(Job { sources: &board.sources, result, copy, count }, Stage::ONLY)
+        }
     }
 
     #[inline]
@@ -147,7 +150,8 @@ impl Running<'_, '_> {
             .min(bytes.div_ceil(size).next_multiple_of(64))
             .max(64);
         let (span, chunks) = (size * stride, bytes.div_ceil(size * stride));
-        let part = |chunk: usize, rank: usize| window(0..bytes, chunk * span + rank * stride, stride);
+        let part =
+            |chunk: usize, rank: usize| window(0..bytes, chunk * span + rank * stride, stride);
         for round in 0..chunks + 2 {
             let outbox = self.board.outbox(span);
             if (1..=chunks).contains(&round) {
@@ -258,7 +262,11 @@ impl Running<'_, '_> {
             };
             match kind {
                 OpKind::Scatter => collect(root, 0..output.count),
-                _ => self.op.output_parts(size).enumerate().for_each(|(rank, part)| collect(rank, part)),
+                _ => self
+                    .op
+                    .output_parts(size)
+                    .enumerate()
+                    .for_each(|(rank, part)| collect(rank, part)),
             }
         }
         Ok(())
@@ -282,7 +290,11 @@ impl Running<'_, '_> {
             // SAFETY: as for the writes above.
             let (coming, theirs) = unsafe { (counts.add(me).read(), counts.add(size).read()) };
             if coming != expected[rank] {
-                return Err(Stop::Failed(self.waiter.control.counts_differ(rank, coming, expected[rank])));
+                return Err(Stop::Failed(self.waiter.control.counts_differ(
+                    rank,
+                    coming,
+                    expected[rank],
+                )));
             }
             most = most.max(theirs);
         }

@@ -23,7 +23,12 @@ pub(crate) struct Handoff {
 
 impl Handoff {
     /// Maps `bytes` of zeroed memory that all neighbours share. They all make this call.
-    pub(crate) fn map(&self, bytes: usize, control: &Control, timeout: Duration) -> Result<MmapRaw> {
+    pub(crate) fn map(
+        &self,
+        bytes: usize,
+        control: &Control,
+        timeout: Duration,
+    ) -> Result<MmapRaw> {
         let failed = |cause: io::Error| {
             let me = control.describe(control.rank);
             Error::io(format_args!("share {bytes} bytes of memory on {me}"), cause)
@@ -66,9 +71,13 @@ impl Handoff {
                 return Err(error);
             }
             if started.elapsed() >= timeout {
-                let message =
-                    format!("{} did not share its memory within {timeout:?}", control.describe(giver));
-                return Err(Error::new(ErrorKind::Timeout, message).with_peer(control.global(giver)));
+                let message = format!(
+                    "{} did not share its memory within {timeout:?}",
+                    control.describe(giver)
+                );
+                return Err(
+                    Error::new(ErrorKind::Timeout, message).with_peer(control.global(giver))
+                );
             }
         }
     }

@@ -32,7 +32,9 @@ impl Bell {
         fence(SeqCst);
         let word = self.0.load(Relaxed);
         // Whoever else changed the word has woken those who were asleep on this value.
-        if word & 1 == 1 && self.0.compare_exchange(word, word.wrapping_add(1), Release, Relaxed).is_ok() {
+        if word & 1 == 1
+            && self.0.compare_exchange(word, word.wrapping_add(1), Release, Relaxed).is_ok()
+        {
             futex_wake(&self.0);
         }
     }

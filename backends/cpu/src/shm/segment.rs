@@ -29,7 +29,8 @@ impl Layout {
     /// The layout for `ranks` ranks on a host, which are the whole group if `has_board`.
     pub(crate) fn new(ranks: usize, chunk_bytes: usize, has_board: bool) -> Self {
         // Every rank needs a cache line of its own in a slot.
-        let slot_bytes = if has_board { chunk_bytes.max(64 * ranks).next_multiple_of(64) } else { 0 };
+        let slot_bytes =
+            if has_board { chunk_bytes.max(64 * ranks).next_multiple_of(64) } else { 0 };
         let slots = if has_board { Rounds::slot_count(ranks) } else { 0 };
         // An odd number of line pairs, so that the slots' headers fall in different cache sets.
         let slot_stride = (SLOT_HEADER + slot_bytes).next_multiple_of(128) | 128;
@@ -125,7 +126,9 @@ impl Segment {
     pub(super) fn pipe(&self, lane: Lane, from: usize, to: usize) -> PipeView {
         let Layout { ranks, pipes_at, pipe_stride, .. } = self.layout;
         let index = (usize::from(lane == Lane::Collectives) * ranks + from) * ranks + to;
-        assert!(from < ranks && to < ranks && pipes_at + (index + 1) * pipe_stride <= self.map.len());
+        assert!(
+            from < ranks && to < ranks && pipes_at + (index + 1) * pipe_stride <= self.map.len()
+        );
         PipeView { at: pipes_at + index * pipe_stride }
     }
 

@@ -92,7 +92,8 @@ impl Board {
     pub(crate) fn adopt_region(&mut self, map: MmapRaw, len: usize) -> Box<dyn SharedMemory> {
         assert_eq!(map.len(), self.region_bytes(len));
         self.regions.ever += 1;
-        let region = Arc::new(Region { stride: map.len() / self.size(), id: self.regions.ever, map });
+        let region =
+            Arc::new(Region { stride: map.len() / self.size(), id: self.regions.ever, map });
         self.regions.live.retain(|region| region.strong_count() > 0);
         self.regions.live.push(Arc::downgrade(&region));
         Box::new(OwnPart { region, rank: self.rank(), len })
@@ -118,7 +119,9 @@ impl Running<'_, '_> {
         self.exchange()?;
         let agreed = self.board.others().all(|rank| {
             // SAFETY: the round is complete, and that rank has written its place as above.
-            unsafe { self.board.posted_by(rank, size_of::<Place>()).cast::<Place>().read() == place }
+            unsafe {
+                self.board.posted_by(rank, size_of::<Place>()).cast::<Place>().read() == place
+            }
         });
         Ok(found.filter(|_| agreed))
     }
@@ -128,7 +131,8 @@ impl Running<'_, '_> {
         let (me, size, buffer) = (self.board.rank(), self.board.size(), self.op.output);
         let bytes = buffer.bytes();
         let stride = self.board.capacity().min(bytes.div_ceil(size).next_multiple_of(64)).max(64);
-        let part = |chunk: usize, rank: usize| window(0..bytes, (chunk * size + rank) * stride, stride);
+        let part =
+            |chunk: usize, rank: usize| window(0..bytes, (chunk * size + rank) * stride, stride);
         let of = |rank: usize, at: usize| region.part(rank).wrapping_add(offset + at);
         for chunk in 0..=bytes.div_ceil(size * stride) {
             let mine = part(chunk, me);

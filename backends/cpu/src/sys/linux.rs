@@ -113,7 +113,8 @@ impl Mailbox {
             let into = &mut [IoSliceMut::new(&mut text)];
             rustix::net::recvmsg(&socket, into, &mut attachments, RecvFlags::CMSG_CLOEXEC)
         });
-        if received.ok().and_then(|message| text.get(..message.bytes)) != Some(password.as_bytes()) {
+        if received.ok().and_then(|message| text.get(..message.bytes)) != Some(password.as_bytes())
+        {
             return Ok(None);
         }
         match attachments.drain().next() {

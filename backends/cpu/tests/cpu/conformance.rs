@@ -1,0 +1,72 @@
+use dist_core::GroupOptions;
+use dist_test::conformance::Suite;
+
+use crate::{Layout, ranks_with, set};
+
+/// Small enough for the suite's buffers to reach every chunked path.
+fn shrink_thresholds(options: &mut GroupOptions) {
+    set(options, "cpu.chunk_bytes", 1024);
+    set(options, "cpu.one_shot_bytes", 256);
+    set(options, "cpu.zero_copy_bytes", 64);
+    set(options, "cpu.tcp_chunk_bytes", 4096);
+    set(options, "cpu.tcp_one_shot_bytes", 128);
+}
+
+/// Runs the suite, and returns a digest of all results.
+fn conform(size: usize, layout: Layout, deterministic: bool) -> u64 {
+    let ranks = ranks_with(size, layout, move |_, options| {
+        options.deterministic = deterministic;
+        shrink_thresholds(options);
+    });
+    let summaries = ranks.run(move |group| Suite::new().seed(size as u64).run(group));
+    summaries.iter().fold(0, |all, summary| all.rotate_left(7) ^ summary.digest)
+}
+
+macro_rules! at_sizes {
+    ($($name:ident: $size:literal),*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn shared_memory() {
+                conform($size, Layout::Shm, false);
+            }
+
+            #[test]
+            fn tcp() {
+                conform($size, Layout::Tcp, false);
+            }
+
+            #[test]
+            fn mixed() {
+                conform($size, Layout::Blocks(2), false);
+            }
+
+            #[test]
+            fn deterministic_bits_do_not_depend_on_the_layout() {
+                let layouts = [Layout::Shm, Layout::Tcp, Layout::Cyclic(2)];
+                let digests = layouts.map(|layout| conform($size, layout, true));
+                assert_eq!(digests, [digests[0]; 3]);
+            }
+        }
+    )*};
+}
+
+at_sizes!(one_rank: 1, two_ranks: 2, three_ranks: 3, five_ranks: 5, eight_ranks: 8);
+
+#[test]
+fn hosts_of_unequal_size_with_scattered_ranks() {
+    conform(8, Layout::Cyclic(3), false);
+}
+
+/// Past eight hosts, reductions take several levels, or a chain.
+#[test]
+fn eleven_hosts() {
+    conform(11, Layout::Tcp, false);
+    conform(11, Layout::Tcp, true);
+}
+
+#[test]
+fn bits_are_the_same_from_run_to_run() {
+    assert_eq!(conform(5, Layout::Blocks(2), false), conform(5, Layout::Blocks(2), false));
+}
