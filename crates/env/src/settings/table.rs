@@ -14,6 +14,13 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("advertise_addr", Text, None),
     ("backend", Name, Some("cpu")),
     ("check_device_calls", Switch, Some("false")),
+    ("cpu.chunk_bytes", Size, None),
+    ("cpu.one_shot_bytes", Size, None),
+    ("cpu.spin", Duration, None),
+    ("cpu.stash_bytes", Size, None),
+    ("cpu.tcp_chunk_bytes", Size, None),
+    ("cpu.tcp_one_shot_bytes", Size, None),
+    ("cpu.zero_copy_bytes", Size, None),
     ("deterministic", Switch, Some("false")),
     ("flight_dir", Text, None),
     ("host_name", Text, None),
@@ -43,7 +50,6 @@ pub(super) enum Kind {
     /// Seconds, above zero.
     Duration,
     /// Bytes.
-    #[allow(dead_code, reason = "for backends' settings")]
     Size,
     /// A whole number.
     #[allow(dead_code, reason = "for backends' settings")]
