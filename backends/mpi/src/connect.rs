@@ -1,0 +1,131 @@
+//! From a group's members to an MPI communicator of just those processes.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use dist_core::backend::{Connect, disagreement};
+use dist_core::{Error, ErrorKind, GroupOptions, Process, Result};
+use mpi::ffi;
+use serde::{Deserialize, Serialize};
+
+use crate::closing;
+use crate::collectives::MOST_CHUNKS;
+use crate::library::{self, Threads, WorldErrorsReturn, checked};
+use crate::link::Link;
+use crate::mailbox::Comm;
+
+const CHUNK_SETTING: &str = "mpi.chunk_bytes";
+const DEFAULT_CHUNK: usize = 1 << 20;
+const CHUNKS: std::ops::RangeInclusive<usize> = 64..=(1 << 30) / MOST_CHUNKS;
+
+#[derive(Serialize, Deserialize)]
+struct Card {
+    mpi_rank: c_int,
+    mpi_size: c_int,
+    chunk_bytes: usize,
+}
+
+pub(crate) fn chunk_bytes(options: &GroupOptions) -> Result<usize> {
+    let bytes = options.param(CHUNK_SETTING)?.unwrap_or(DEFAULT_CHUNK);
+    if CHUNKS.contains(&bytes) {
+        return Ok(bytes);
+    }
+    let (least, most) = CHUNKS.into_inner();
+    let message = format!("setting {CHUNK_SETTING} is {bytes}; it must be from {least} to {most}");
+    Err(Error::new(ErrorKind::Config, message))
+}
+
+pub(crate) fn connect(request: &Connect) -> Result<Link> {
+    let timeout = request.options.timeout;
+    let ready = library::start(timeout).and_then(|it| Ok((it, chunk_bytes(&request.options)?)));
+    // A rank that cannot go on says why, so that the others do not wait for it.
+    let card = ready.clone().map(|(library, chunk_bytes)| Card {
+        mpi_rank: library.rank,
+        mpi_size: library.size,
+        chunk_bytes,
+    });
+    let met = request.roll_call().run(card, mpi_ranks);
+    let ((library, chunk_bytes), (id, ranks)) = (ready?, met?);
+    let ranks = ranks.unwrap_or_else(|| request.members.iter().map(|&it| it as c_int).collect());
+    // Tells apart the groups that other threads are forming. Every MPI has tags of 15 bits.
+    let tag = id.bytes().fold(0, |hash: c_int, byte| (hash * 31 + c_int::from(byte)) % 32749);
+    closing::sweep();
+    let comm = match library.threads {
+        Threads::Any => within(timeout, move || create(&ranks, tag, Threads::Any)),
+        threads => create(&ranks, tag, threads),
+    };
+    Link::new(comm?, request, chunk_bytes)
+}
+
+/// Each member's rank in `MPI_COMM_WORLD`, for every member; `None` if those are the global ranks.
+fn mpi_ranks(cards: Vec<(Process, Result<Card>)>) -> Result<Vec<Option<Vec<c_int>>>> {
+    let ready = cards.into_iter().map(|(process, card)| match card {
+        Ok(card) => Ok((process, card)),
+        Err(error) => {
+            let message = format!("{process} cannot use MPI: {}", error.message());
+            Err(Error::new(error.kind(), message).with_peer(process.rank))
+        }
+    });
+    let cards = ready.collect::<Result<Vec<_>>>()?;
+    let mut holders = HashMap::new();
+    for (process, card) in &cards {
+        if let Some(other) = holders.insert(card.mpi_rank, process) {
+            let message = format!(
+                "{other} and {process} are both rank {} of {} to MPI\n  the mpi backend needs one \
+                 process for each rank, all started by one mpirun or srun that belongs to {}",
+                card.mpi_rank,
+                card.mpi_size,
+                library::version()?
+            );
+            return Err(Error::new(ErrorKind::Config, message));
+        }
+    }
+    let settings = cards.iter().map(|(process, Card { mpi_size, chunk_bytes, .. })| {
+        (process.rank, format!("{mpi_size} MPI processes, {CHUNK_SETTING} {chunk_bytes}"))
+    });
+    disagreement("configuration", settings).map_or(Ok(()), Err)?;
+    let alike = cards.iter().all(|(process, card)| process.rank == card.mpi_rank as usize);
+    let ranks = (!alike).then(|| cards.iter().map(|(_, card)| card.mpi_rank).collect());
+    Ok(vec![ranks; cards.len()])
+}
+
+fn create(ranks: &[c_int], tag: c_int, threads: Threads) -> Result<Comm> {
+    let _errors_return = WorldErrorsReturn::new()?;
+    // SAFETY: every pointer is to a local or to `ranks`, and each group is freed once.
+    unsafe {
+        let (world, mut comm) = (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_COMM_NULL);
+        let (mut everyone, mut members) = (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL);
+        checked!(MPI_Comm_group(world, &mut everyone))?;
+        checked!(MPI_Group_incl(everyone, ranks.len() as c_int, ranks.as_ptr(), &mut members))?;
+        checked!(MPI_Group_free(&mut everyone))?;
+        let mut create = || ffi::MPI_Comm_create_group(world, members, tag, &mut comm);
+        let created = match threads {
+            // This may never return, and must not then keep MPI from being finalised.
+            Threads::Any => library::check("MPI_Comm_create_group", create()),
+            _ => library::call("MPI_Comm_create_group", create),
+        };
+        checked!(MPI_Group_free(&mut members))?;
+        created?;
+        checked!(MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
+        Ok(Comm(comm))
+    }
+}
+
+/// MPI has no non-blocking way for some ranks to form a communicator, so a thread is risked.
+fn within(
+    timeout: Duration,
+    create: impl FnOnce() -> Result<Comm> + Send + 'static,
+) -> Result<Comm> {
+    let (sender, receiver) = mpsc::channel();
+    let thread = std::thread::Builder::new().name("dist-mpi-group".into());
+    let started = thread.spawn(move || sender.send(create()));
+    started.map_err(|cause| Error::io("start a thread to form a group", cause))?;
+    receiver.recv_timeout(timeout).unwrap_or_else(|_| {
+        library::A_GROUP_FAILED.store(true, std::sync::atomic::Ordering::Relaxed);
+        let message =
+            format!("all ranks came, but MPI did not form their group within {timeout:?}");
+        Err(Error::new(ErrorKind::Timeout, message))
+    })
+}
