@@ -40,6 +40,13 @@ pub use file::FileStore;
 pub use protocol::fuzz::fuzz_server;
 pub use server::{ServerOptions, TcpServer};
 
+/// What `dist-rpc` shares with this crate. Not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::net::{attempt, means_loopback, tune};
+    pub use crate::patience::Patience;
+}
+
 /// Nothing in this crate panics while it holds a lock, so poisoning carries no news.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

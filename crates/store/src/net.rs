@@ -23,7 +23,7 @@ pub(crate) fn endpoint(host: &str, port: u16) -> String {
 }
 
 /// Judged by spelling: a host's own name often resolves to loopback there and nowhere else.
-pub(crate) fn means_loopback(host: &str) -> bool {
+pub fn means_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || unbracket(host).parse().is_ok_and(is_loopback)
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn is_loopback(ip: IpAddr) -> bool {
 }
 
 /// Sends small writes at once, and fails the connection after `keepalive` with no sign of life.
-pub(crate) fn tune(socket: SockRef<'_>, keepalive: Duration) -> io::Result<()> {
+pub fn tune(socket: SockRef<'_>, keepalive: Duration) -> io::Result<()> {
     let keepalive = keepalive.clamp(Duration::from_secs(2), Duration::from_secs(24 * 3600));
     let probe_every = Duration::from_secs((keepalive.as_secs() / 6).max(1));
     let probes = TcpKeepalive::new().with_time(probe_every).with_interval(probe_every);
@@ -42,4 +42,15 @@ pub(crate) fn tune(socket: SockRef<'_>, keepalive: Duration) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(Some(keepalive))?;
     Ok(())
+}
+
+/// `None` if the operation would block.
+pub fn attempt<T>(mut operation: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
+    loop {
+        match operation() {
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            result => return result.map(Some),
+        }
+    }
 }

@@ -3,32 +3,36 @@ use std::time::{Duration, Instant};
 
 /// A time allowance that is running. Any duration is valid, `Duration::MAX` included.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub struct Patience {
     start: Instant,
     allowed: Duration,
 }
 
 impl Patience {
-    pub(crate) fn new(allowed: Duration) -> Self {
+    /// Starts now.
+    pub fn new(allowed: Duration) -> Self {
         Self { start: Instant::now(), allowed }
     }
 
-    pub(crate) fn spent(&self) -> Duration {
+    /// The time since the start.
+    pub fn spent(&self) -> Duration {
         self.start.elapsed()
     }
 
-    pub(crate) fn left(&self) -> Duration {
+    /// Zero once time is up.
+    pub fn left(&self) -> Duration {
         self.allowed.saturating_sub(self.spent())
     }
 
-    pub(crate) fn is_over(&self) -> bool {
+    /// Whether time is up.
+    pub fn is_over(&self) -> bool {
         self.left().is_zero()
     }
 
     /// Sleeps before a retry, or returns false if time is up.
     ///
     /// The pause is an eighth of the wait so far: short waits end promptly, long ones are cheap.
-    pub(crate) fn pause(&self) -> bool {
+    pub fn pause(&self) -> bool {
         let pause =
             (self.spent() / 8).clamp(Duration::from_micros(200), Duration::from_millis(100));
         let left = self.left();

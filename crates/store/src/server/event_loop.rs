@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::SockRef;
 
 use crate::limits::{IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS};
-use crate::net;
+use crate::net::{self, attempt};
 use crate::patience::Patience;
 use crate::protocol::{ClientId, Machine};
 
@@ -244,16 +244,5 @@ impl Drop for EventLoop {
     /// Shutting the socket down frees the port regardless.
     fn drop(&mut self) {
         _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
-    }
-}
-
-/// `None` if the operation would block.
-fn attempt<T>(mut operation: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
-    loop {
-        match operation() {
-            Err(cause) if cause.kind() == Interrupted => {}
-            Err(cause) if cause.kind() == WouldBlock => return Ok(None),
-            result => return result.map(Some),
-        }
     }
 }

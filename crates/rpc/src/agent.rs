@@ -1,0 +1,129 @@
+//! Names, handlers and calls.
+
+use std::collections::hash_map::Entry;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dist_core::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::method::{Handler, check_name, erase};
+use crate::node::Node;
+use crate::payload::Payload;
+use crate::{Context, HandlerError, Member, Method, Reply, Roles, Scope, Target, invalid, lock};
+
+/// A handle on this process's place in an RPC world, which any thread may clone and use.
+///
+/// It does not keep RPC running: that is the job of the [`Rpc`](crate::Rpc) that it came from.
+/// After shutdown, whatever would communicate fails with
+/// [`Aborted`](dist_core::ErrorKind::Aborted).
+#[derive(Clone)]
+pub struct Agent {
+    pub(crate) node: Arc<Node>,
+    pub(crate) timeout: Duration,
+}
+
+impl Agent {
+    pub(crate) fn new(node: Arc<Node>) -> Self {
+        Self { timeout: node.config.timeout, node }
+    }
+
+    /// This process.
+    pub fn me(&self) -> &Member {
+        &self.node.card.member
+    }
+
+    /// The size of each role.
+    pub fn roles(&self) -> Roles {
+        self.node.config.terms.roles
+    }
+
+    /// The members' names, in rank order. Of dynamic clients, only those present are listed.
+    pub fn names(&self, scope: Scope) -> Vec<String> {
+        let (roster, terms) = (lock(&self.node.roster), self.node.config.terms);
+        let peers = roster.peers.range(self.global_ranks(scope)).map(|(_, peer)| peer);
+        let listed = peers.filter(|peer| peer.present || !terms.is_visitor(peer.card.member.role));
+        listed.map(|peer| peer.card.member.name()).collect()
+    }
+
+    /// Whether `target` has joined and, as far as this process knows, can still be reached.
+    pub fn is_alive<'a>(&self, target: impl Into<Target<'a>>) -> bool {
+        let Node { roster, config, mailbox, .. } = &*self.node;
+        let roster = lock(roster);
+        let global_rank = roster.global_rank(&config.terms.roles, target.into());
+        let Some(peer) = global_rank.ok().and_then(|rank| roster.peers.get(&rank)) else {
+            return false;
+        };
+        // One whose connection failed, but whom the master still sees, gets another chance later.
+        let failed = peer.link.as_ref().and_then(|link| link.failed_at());
+        let since = |moment| Duration::from_nanos(mailbox.clock.now() - moment);
+        peer.present && failed.is_none_or(|moment| since(moment) > config.keepalive)
+    }
+
+    /// Another handle, whose calls and rounds have `timeout` as their deadline.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { node: Arc::clone(&self.node), timeout }
+    }
+
+    /// Lets others call `method` on this process. Nobody else takes part.
+    ///
+    /// A call that arrives earlier fails, so use [`Builder::expose`](crate::Builder::expose) or a
+    /// barrier if one could.
+    pub fn expose<A: DeserializeOwned, R: Serialize>(
+        &self,
+        method: &Method<A, R>,
+        handler: impl Fn(&Context<'_>, A) -> Result<R, HandlerError> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.node.joined()?;
+        self.install(method.name(), erase(handler))
+    }
+
+    /// Runs `method` on `target`, and returns its result.
+    pub fn call<'a, A: Serialize, R: DeserializeOwned>(
+        &self,
+        target: impl Into<Target<'a>>,
+        method: &Method<A, R>,
+        arguments: &A,
+    ) -> Result<R> {
+        self.start(target, method, arguments)?.wait()
+    }
+
+    /// Sends a call, and returns a handle on its result.
+    ///
+    /// It blocks only while [too much](crate::limits::CALLS_IN_FLIGHT) is in flight to `target`.
+    pub fn start<'a, A: Serialize, R: DeserializeOwned>(
+        &self,
+        target: impl Into<Target<'a>>,
+        method: &Method<A, R>,
+        arguments: &A,
+    ) -> Result<Reply<R>> {
+        check_name("method", method.name())?;
+        let arguments = Payload::encode(arguments)?;
+        self.node.call(target.into(), method.name.clone(), &arguments, self.timeout)
+    }
+
+    /// Shuts RPC down in this process at once. Pending calls and waits fail, here and on peers.
+    ///
+    /// Handlers that are running go on to their end, and their results are dropped.
+    pub fn shutdown_now(&self) {
+        self.node.close(Duration::ZERO);
+    }
+
+    pub(crate) fn install(&self, name: &str, handler: Handler) -> Result<()> {
+        check_name("method", name)?;
+        match lock(&self.node.handlers).entry(name.to_owned()) {
+            Entry::Vacant(place) => place.insert(Arc::clone(&handler)),
+            Entry::Occupied(_) => return Err(invalid(format!("{name} has a handler already"))),
+        };
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Agent({} among {})", self.me(), self.node.config.terms)
+    }
+}

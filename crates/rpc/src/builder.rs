@@ -1,0 +1,143 @@
+//! Describing a member before it joins.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use dist_core::Result;
+use dist_core::auth::Credentials;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::limits::MEMBERS;
+use crate::master::Terms;
+use crate::method::{Handler, check_name, erase};
+use crate::{Context, HandlerError, Member, Method, Role, Roles, invalid};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    pub(crate) terms: Terms,
+    pub(crate) credentials: Credentials,
+    pub(crate) threads: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) join_timeout: Duration,
+    pub(crate) keepalive: Duration,
+    pub(crate) spin: Duration,
+}
+
+/// A member that has yet to [`connect`](Self::connect) or [`join`](Self::join). Made by
+/// [`Rpc::builder`](crate::Rpc::builder), and usable any number of times.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    role: Role,
+    rank: usize,
+    group: String,
+    pub(crate) config: Config,
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) handlers: Vec<(String, Handler)>,
+}
+
+impl Builder {
+    pub(crate) fn new(role: Role, rank: usize, roles: Roles) -> Self {
+        let config = Config {
+            terms: Terms { roles, dynamic: false },
+            credentials: Credentials::default(),
+            threads: 16,
+            timeout: Duration::from_secs(180),
+            join_timeout: Duration::from_secs(1800),
+            keepalive: Duration::from_secs(30),
+            spin: Duration::from_micros(200),
+        };
+        Self { role, rank, group: role.to_string(), config, address: None, handlers: Vec::new() }
+    }
+
+    /// The name that all of this role share. Default: `server`, `client` or `worker`.
+    pub fn group(self, name: impl Into<String>) -> Self {
+        Self { group: name.into(), ..self }
+    }
+
+    /// Lets clients come, go and come back at any time. Every member must choose the same.
+    /// By default, all join at the start.
+    pub fn dynamic(mut self) -> Self {
+        self.config.terms.dynamic = true;
+        self
+    }
+
+    /// The job's id and token, which every connection proves. Default: neither.
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.config.credentials = credentials;
+        self
+    }
+
+    /// The address to listen on and to give to peers. Default: with [`connect`](Self::connect),
+    /// the one that reaches the master; with [`join`](Self::join), loopback.
+    pub fn address(self, address: IpAddr) -> Self {
+        Self { address: Some(address), ..self }
+    }
+
+    /// How many handlers run at once, at each depth of nested calls. Default: 16.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.config.threads = threads;
+        self
+    }
+
+    /// The deadline of each call, barrier and all-gather. Default: 180 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.config.timeout = timeout;
+        self
+    }
+
+    /// How long to wait for the other members at the start. Default: 1800 s.
+    pub fn join_timeout(mut self, timeout: Duration) -> Self {
+        self.config.join_timeout = timeout;
+        self
+    }
+
+    /// How soon a peer behind a cut network counts as lost. Default: 30 s.
+    pub fn keepalive(mut self, time: Duration) -> Self {
+        self.config.keepalive = time;
+        self
+    }
+
+    /// How long a waiting thread stays awake before it sleeps. Zero saves CPU time and makes
+    /// small calls several times slower. Default: 200 µs.
+    pub fn spin(mut self, time: Duration) -> Self {
+        self.config.spin = time;
+        self
+    }
+
+    /// Like [`Agent::expose`](crate::Agent::expose), but in place before anyone can call.
+    pub fn expose<A: DeserializeOwned, R: Serialize>(
+        mut self,
+        method: &Method<A, R>,
+        handler: impl Fn(&Context<'_>, A) -> Result<R, HandlerError> + Send + Sync + 'static,
+    ) -> Self {
+        self.handlers.push((method.name().to_owned(), erase(handler)));
+        self
+    }
+
+    /// Checks what can be checked alone.
+    pub(crate) fn member(&self) -> Result<Member> {
+        let Self { role, rank, .. } = *self;
+        let roles = self.config.terms.roles;
+        check_name("group", &self.group)?;
+        let global_rank = roles.global_rank(role, rank)?;
+        if roles.total() > MEMBERS {
+            return Err(invalid(format!("{roles} are over the limit of {MEMBERS} members")));
+        }
+        if roles.clients > 0 && roles.servers == 0 {
+            return Err(invalid("clients need at least one server"));
+        }
+        if self.config.threads == 0 {
+            return Err(invalid("handlers need at least one thread"));
+        }
+        Ok(Member { role, group: self.group.clone(), rank, global_rank })
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Builder({}_{} among {})", self.group, self.rank, self.config.terms)
+    }
+}

@@ -1,0 +1,88 @@
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::payload;
+
+/// A byte buffer that travels as it is, wherever in arguments or a result it lies.
+///
+/// A large one is written to the socket from its own memory, and read into the memory that the
+/// receiver gets. A `Vec<u8>` would be encoded number by number. Clones share the buffer.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Bytes(Arc<Vec<u8>>);
+
+impl Bytes {
+    /// The buffer, which is copied only if it has other owners.
+    pub fn into_vec(self) -> Vec<u8> {
+        Arc::unwrap_or_clone(self.0)
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Arc::new(bytes))
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Bytes({} bytes)", self.len())
+    }
+}
+
+impl Serialize for Bytes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !serializer.is_human_readable()
+            && let Some(index) = payload::attach(self)
+        {
+            return serializer.serialize_u16(index);
+        }
+        serializer.serialize_bytes(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Bytes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_byte_buf(InlineOrAttached)
+    }
+}
+
+struct InlineOrAttached;
+
+impl<'de> Visitor<'de> for InlineOrAttached {
+    type Value = Bytes;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("bytes")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Bytes, E> {
+        Ok(bytes.to_vec().into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Bytes, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(Bytes::from)
+    }
+
+    fn visit_u64<E: de::Error>(self, index: u64) -> Result<Bytes, E> {
+        let unexpected = || E::invalid_type(de::Unexpected::Unsigned(index), &self);
+        payload::attachment(index).ok_or_else(unexpected)
+    }
+}

@@ -1,0 +1,79 @@
+//! Typed remote calls between workers, servers and clients.
+//!
+//! - **Plain threads.** One thread moves bytes and a pool runs handlers. A [`Reply`] can be
+//!   waited for, or awaited under any executor.
+//! - **The store is only for finding the master**, global rank 0. The master admits members,
+//!   tells all who has come and gone, and gathers rounds. Calls go straight to their target.
+//! - **Bounded without deadlock.** Each depth of nested calls has its own threads and its own
+//!   window of calls in flight, so a call never waits for one that is waiting for it.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use dist_core::MemoryStore;
+//! use dist_rpc::{Method, Role, Roles, Rpc};
+//!
+//! const ADD: Method<(i32, i32), i32> = Method::new("add");
+//!
+//! // Here the members are threads. Processes use `connect(host, port)` in place of `join`.
+//! let (roles, store) = (Roles::serving(1, 1), Arc::new(MemoryStore::new()));
+//! let server = Rpc::builder(Role::Server, 0, roles).expose(&ADD, |_, (a, b)| Ok(a + b));
+//! let server = std::thread::spawn({
+//!     let store = store.clone();
+//!     move || server.join(&*store)?.shutdown()
+//! });
+//!
+//! let client = Rpc::builder(Role::Client, 0, roles).join(&*store)?;
+//! assert_eq!(client.call("server_0", &ADD, &(2, 3))?, 5);
+//! client.shutdown()?;
+//! server.join().unwrap()?;
+//! # Ok::<(), dist_core::Error>(())
+//! ```
+
+mod agent;
+mod builder;
+mod bytes;
+mod join;
+pub mod limits;
+mod master;
+mod method;
+mod net;
+mod node;
+mod partitions;
+mod payload;
+mod pool;
+mod reply;
+mod roles;
+mod roster;
+mod serve;
+mod shutdown;
+mod spin;
+mod together;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use agent::Agent;
+pub use builder::Builder;
+pub use bytes::Bytes;
+use dist_core::{Error, ErrorKind};
+pub use method::{Context, HandlerError, Method};
+#[cfg(fuzzing)]
+pub use net::frame::fuzz_frames;
+pub use partitions::{Partitions, Router};
+pub use reply::Reply;
+pub use roles::{Member, Role, Roles, Target};
+pub use shutdown::Rpc;
+pub use together::Scope;
+
+/// Users' code never runs under these locks, so poisoning carries no news.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
+
+fn shut_down() -> Error {
+    Error::new(ErrorKind::Aborted, "RPC was shut down in this process")
+}

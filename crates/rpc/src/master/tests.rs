@@ -1,0 +1,51 @@
+use super::*;
+
+fn card(roles: Roles, global_rank: usize) -> Card {
+    let (role, rank) = roles.locate(global_rank).unwrap();
+    let member = Member { role, group: role.to_string(), rank, global_rank };
+    let address = "127.0.0.1:1".parse().unwrap();
+    Card { member, host: "host".into(), pid: 1, address, door: String::new(), serial: 0 }
+}
+
+/// A formed world in which member `r` is on link `r`.
+fn world(workers: usize) -> Master {
+    let terms = Terms { roles: Roles::workers(workers), dynamic: false };
+    let mut master = Master::new(terms, &card(terms.roles, 0).member);
+    for link in 0..workers {
+        let outputs =
+            master.handle(Ticket { link, id: 0 }, Ask::Join(terms, card(terms.roles, link)));
+        assert_eq!(outputs.len(), if link + 1 == workers { workers } else { 0 });
+    }
+    master
+}
+
+fn arrive(master: &mut Master, link: LinkId) -> Vec<Output> {
+    let value = Payload::encode(&link).unwrap();
+    let ask = Ask::Arrive { circle: Circle::All, purpose: "barrier".into(), value };
+    master.handle(Ticket { link, id: 1 }, ask)
+}
+
+fn is_free_of_rounds(master: &Master) -> bool {
+    master.rounds.iter().all(|round| round.arrived.is_empty())
+}
+
+#[test]
+fn a_round_of_thousands_ends_with_the_last_and_leaves_nothing() {
+    let master = &mut world(4096);
+    assert!((1..4096).all(|link| arrive(master, link).is_empty()));
+    let outputs = arrive(master, 0);
+    assert_eq!(outputs.iter().filter(|it| matches!(it, Output::Answer(_, Ok(_)))).count(), 4096);
+    assert!(is_free_of_rounds(master));
+}
+
+#[test]
+fn a_failed_round_leaves_nothing_and_names_a_bounded_list() {
+    let master = &mut world(100);
+    arrive(master, 1);
+    let give_up = Ask::GiveUp(Some(Circle::All), Duration::from_secs(1));
+    let outputs = master.handle(Ticket { link: 1, id: 2 }, give_up);
+    let Output::Answer(_, Err(error)) = &outputs[0] else { panic!("{outputs:?}") };
+    assert!(error.message().starts_with("worker_0, worker_2, worker_3"), "{error}");
+    assert!(error.message().ends_with("worker_20 and 79 more did not reach barrier within 1s"));
+    assert!(is_free_of_rounds(master));
+}

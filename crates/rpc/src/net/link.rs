@@ -1,0 +1,308 @@
+//! The side of a connection that any thread may use.
+
+use std::collections::HashMap;
+use std::mem;
+use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use dist_core::{Error, ErrorKind, Result};
+
+use super::LinkId;
+use super::frame::{self, Head, Kind, Malformed};
+use super::mailbox::Mailbox;
+use super::outbox::Outbox;
+use crate::limits::{BYTES_IN_FLIGHT, CALLS_IN_FLIGHT};
+use crate::lock;
+use crate::payload::Payload;
+use crate::reply::Slot;
+use crate::roster::Card;
+use crate::serve::Request;
+use crate::spin::Moment;
+
+/// Calls in flight and their bytes, by depth. The caller keeps to it, and the callee checks.
+#[derive(Debug, Default)]
+struct Window(Vec<(usize, usize)>);
+
+impl Window {
+    fn enter(&mut self, depth: u8, size: usize) -> bool {
+        self.0.resize(self.0.len().max(usize::from(depth) + 1), (0, 0));
+        let (calls, bytes) = &mut self.0[usize::from(depth)];
+        let fits = *calls == 0 || (*calls < CALLS_IN_FLIGHT && *bytes + size <= BYTES_IN_FLIGHT);
+        if fits {
+            (*calls, *bytes) = (*calls + 1, *bytes + size);
+        }
+        fits
+    }
+
+    fn leave(&mut self, depth: u8, size: usize) {
+        let (calls, bytes) = &mut self.0[usize::from(depth)];
+        (*calls, *bytes) = (*calls - 1, *bytes - size);
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.iter().all(|&(calls, _)| calls == 0)
+    }
+}
+
+#[derive(Debug)]
+struct Pending {
+    /// `None` after the deadline. The entry stays until the answer, for the callee still has it.
+    slot: Option<Arc<Slot>>,
+    timeout: Duration,
+    deadline: Moment,
+    depth: u8,
+    size: usize,
+}
+
+#[derive(Debug, Default)]
+struct Calls {
+    last_id: u64,
+    pending: HashMap<u64, Pending>,
+    window: Window,
+    waiting_for_room: usize,
+}
+
+#[derive(Debug, Default, PartialEq)]
+enum Flow {
+    #[default]
+    Handshaking,
+    Open,
+    Broken,
+}
+
+#[derive(Default)]
+struct Output {
+    flow: Flow,
+    outbox: Outbox,
+    /// The I/O thread has been asked to flush.
+    deferred: bool,
+    serving: Window,
+    /// Calls that are held back until the caller has read its results.
+    parked: Vec<Request>,
+}
+
+pub(crate) struct Link {
+    pub(crate) id: LinkId,
+    pub(crate) stream: TcpStream,
+    /// The other side. On an accepted connection it is known from the first frame.
+    pub(crate) peer: OnceLock<Arc<Card>>,
+    mailbox: Arc<Mailbox>,
+    output: Mutex<Output>,
+    /// Whether flushing has anything to do, for the I/O thread to ask without the lock.
+    unflushed: AtomicBool,
+    calls: Mutex<Calls>,
+    room: Condvar,
+    failure: OnceLock<(Error, Moment)>,
+}
+
+impl Link {
+    pub(crate) fn new(stream: TcpStream, mailbox: &Arc<Mailbox>) -> Arc<Self> {
+        let (peer, output, unflushed, calls, room, failure) = Default::default();
+        let (id, mailbox) = (mailbox.next_id(), Arc::clone(mailbox));
+        Arc::new(Self { id, stream, peer, mailbox, output, unflushed, calls, room, failure })
+    }
+
+    /// Sends a call or a request to the master, after waiting for room in the window.
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        (kind, depth): (Kind, u8),
+        slot: &Arc<Slot>,
+        payload: &Payload,
+        timeout: Duration,
+    ) -> Result<()> {
+        let (deadline, size) = (self.mailbox.clock.after(timeout), payload.size());
+        let mut calls = lock(&self.calls);
+        loop {
+            if let Some((failure, _)) = self.failure.get() {
+                return Err(failure.clone().with_call(&*slot.method, None));
+            }
+            if calls.window.enter(depth, size) {
+                break;
+            }
+            let left = self.mailbox.clock.until(deadline);
+            if left.is_zero() {
+                return Err(self.too_slow(slot, "had no room for", timeout));
+            }
+            calls.waiting_for_room += 1;
+            calls = self.room.wait_timeout(calls, left).unwrap_or_else(PoisonError::into_inner).0;
+            calls.waiting_for_room -= 1;
+        }
+        calls.last_id += 1;
+        let (id, more_to_come) = (calls.last_id, !calls.pending.is_empty());
+        let pending = Pending { slot: Some(Arc::clone(slot)), timeout, deadline, depth, size };
+        calls.pending.insert(id, pending);
+        drop(calls);
+        self.mailbox.sweep_by(deadline);
+        let head = Head { kind, depth, id };
+        self.put(&mut lock(&self.output), head, &slot.method, payload, more_to_come);
+        Ok(())
+    }
+
+    /// Hands an answer to whoever waits for it.
+    pub(super) fn finish(&self, id: u64, result: Result<Payload>) -> Result<(), Malformed> {
+        let mut calls = lock(&self.calls);
+        let Pending { slot, depth, size, .. } = calls.pending.remove(&id).ok_or(Malformed)?;
+        calls.window.leave(depth, size);
+        if calls.waiting_for_room > 0 {
+            self.room.notify_all();
+        }
+        drop(calls);
+        slot.inspect(|slot| slot.fill(result));
+        Ok(())
+    }
+
+    /// Fails the calls that are due, and returns the next deadline.
+    pub(super) fn expire(&self, now: Moment) -> Moment {
+        let (mut next, mut due) = (Moment::MAX, Vec::new());
+        for call in lock(&self.calls).pending.values_mut().filter(|call| call.slot.is_some()) {
+            if call.deadline <= now {
+                due.extend(call.slot.take().map(|slot| (slot, call.timeout)));
+            } else {
+                next = next.min(call.deadline);
+            }
+        }
+        for (slot, timeout) in due {
+            slot.fill(Err(self.too_slow(&slot, "did not answer", timeout)));
+        }
+        next
+    }
+
+    pub(crate) fn has_pending_calls(&self) -> bool {
+        lock(&self.calls).pending.values().any(|call| call.slot.is_some())
+    }
+
+    /// Counts a call that has arrived. A caller that oversteps its window is not one of ours.
+    pub(super) fn admit(&self, depth: u8, size: usize) -> Result<(), Malformed> {
+        lock(&self.output).serving.enter(depth, size).then_some(()).ok_or(Malformed)
+    }
+
+    /// Keeps `request` for later if its caller is behind with reading, or else returns it.
+    pub(crate) fn park_if_backlogged(&self, request: Request) -> Option<Request> {
+        let mut output = lock(&self.output);
+        if output.outbox.len() <= BYTES_IN_FLIGHT {
+            return Some(request);
+        }
+        output.parked.push(request);
+        None
+    }
+
+    /// Answers a call that was [admitted](Self::admit).
+    pub(crate) fn answer_call(self: &Arc<Self>, call: Head, size: usize, result: Result<Payload>) {
+        let (head, payload) = answer_frame(call.id, result);
+        let mut output = lock(&self.output);
+        output.serving.leave(call.depth, size);
+        let more_to_come = !output.serving.is_empty();
+        self.put(&mut output, head, "", &payload, more_to_come);
+    }
+
+    pub(crate) fn answer(self: &Arc<Self>, id: u64, result: Result<Payload>) {
+        let (head, payload) = answer_frame(id, result);
+        self.put(&mut lock(&self.output), head, "", &payload, false);
+    }
+
+    /// Sends a frame that gets no answer.
+    pub(crate) fn tell(self: &Arc<Self>, kind: Kind, payload: &Payload) {
+        self.put(&mut lock(&self.output), Head::new(kind, 0), "", payload, false);
+    }
+
+    /// If more frames may follow and the I/O thread is awake, it writes them in one go.
+    fn put(
+        self: &Arc<Self>,
+        output: &mut Output,
+        head: Head,
+        name: &str,
+        payload: &Payload,
+        more_to_come: bool,
+    ) {
+        if output.flow == Flow::Broken {
+            return;
+        }
+        self.unflushed.store(true, SeqCst);
+        frame::encode(head, name.as_bytes(), payload, &mut output.outbox);
+        output.deferred = output.deferred || (more_to_come && self.mailbox.defer_flush(self.id));
+        if !output.deferred {
+            self.write(output);
+            if !output.parked.is_empty() && output.outbox.len() <= BYTES_IN_FLIGHT {
+                self.mailbox.demand_flush(self.id);
+            }
+        }
+    }
+
+    /// Writes what the socket takes, and returns the parked calls that may now run.
+    pub(super) fn flush(&self) -> Vec<Request> {
+        if !self.unflushed.load(SeqCst) {
+            return Vec::new();
+        }
+        let mut output = lock(&self.output);
+        output.deferred = false;
+        self.write(&mut output);
+        if output.outbox.len() > BYTES_IN_FLIGHT {
+            return Vec::new();
+        }
+        mem::take(&mut output.parked)
+    }
+
+    pub(super) fn is_flushed(&self) -> bool {
+        lock(&self.output).outbox.len() == 0
+    }
+
+    fn write(&self, output: &mut Output) {
+        if output.flow == Flow::Open && output.outbox.write_to(&self.stream).is_err() {
+            // The reader reports the failure, once it has read what came before it.
+            (output.flow, output.outbox) = (Flow::Broken, Outbox::default());
+            _ = self.stream.shutdown(Shutdown::Both);
+        }
+        self.unflushed.store(output.outbox.len() > 0 || !output.parked.is_empty(), SeqCst);
+    }
+
+    /// The handshake is over: frames may flow.
+    pub(super) fn open(&self) {
+        lock(&self.output).flow = Flow::Open;
+    }
+
+    /// Ends the connection, and every call on it.
+    pub(crate) fn fail(&self, error: Error) {
+        _ = self.stream.shutdown(Shutdown::Both);
+        let mut output = lock(&self.output);
+        (output.flow, output.outbox) = (Flow::Broken, Outbox::default());
+        let parked = mem::take(&mut output.parked);
+        drop(output);
+        drop(parked);
+
+        let (error, _) = self.failure.get_or_init(|| (error, self.mailbox.clock.now()));
+        let pending = mem::take(&mut lock(&self.calls).pending);
+        self.room.notify_all();
+        for slot in pending.into_values().filter_map(|call| call.slot) {
+            slot.fill(Err(error.clone().with_call(&*slot.method, None)));
+        }
+    }
+
+    pub(crate) fn failed_at(&self) -> Option<Moment> {
+        self.failure.get().map(|&(_, moment)| moment)
+    }
+
+    /// An error about the peer. `describe` gets its name, host and process id.
+    pub(super) fn blame(&self, kind: ErrorKind, describe: impl Fn(String) -> String) -> Error {
+        match self.peer.get() {
+            Some(peer) => peer.blame(kind, describe(peer.to_string())),
+            None => Error::new(kind, describe("a stranger".into())),
+        }
+    }
+
+    fn too_slow(&self, slot: &Slot, how: &str, timeout: Duration) -> Error {
+        let method = &slot.method;
+        self.blame(ErrorKind::Timeout, |peer| format!("{peer} {how} {method} within {timeout:?}"))
+    }
+}
+
+fn answer_frame(id: u64, result: Result<Payload>) -> (Head, Payload) {
+    match result {
+        Ok(payload) => (Head::new(Kind::Result, id), payload),
+        Err(error) => match Payload::encode(&error) {
+            Ok(payload) => (Head::new(Kind::Failure, id), payload),
+            Err(too_long) => answer_frame(id, Err(too_long)),
+        },
+    }
+}

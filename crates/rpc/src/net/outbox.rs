@@ -1,0 +1,77 @@
+//! Bytes that wait to be written to one socket.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::mem;
+use std::net::TcpStream;
+
+use dist_store::__private::attempt;
+use socket2::SockRef;
+
+use super::frame::Sink;
+use crate::Bytes;
+use crate::payload::LARGE;
+
+const SLICES_PER_WRITE: usize = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Outbox {
+    chunks: VecDeque<Bytes>,
+    /// How much of the first chunk is written.
+    written: usize,
+    /// Small writes collect here, after the chunks.
+    tail: Vec<u8>,
+    len: usize,
+}
+
+impl Sink for Outbox {
+    fn copy(&mut self, bytes: &[u8]) {
+        self.tail.extend_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    fn share(&mut self, bytes: &Bytes) {
+        if bytes.len() < LARGE {
+            return self.copy(bytes);
+        }
+        self.seal_tail();
+        self.chunks.push_back(bytes.clone());
+        self.len += bytes.len();
+    }
+}
+
+impl Outbox {
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Writes until all is written or the socket is full.
+    pub(super) fn write_to(&mut self, stream: &TcpStream) -> io::Result<()> {
+        self.seal_tail();
+        while !self.chunks.is_empty() {
+            let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
+            for (index, (slice, chunk)) in slices.iter_mut().zip(&self.chunks).enumerate() {
+                *slice = IoSlice::new(&chunk[if index == 0 { self.written } else { 0 }..]);
+            }
+            let slices = &slices[..self.chunks.len().min(SLICES_PER_WRITE)];
+            let socket = SockRef::from(stream);
+            let send = || socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL);
+            let Some(sent) = attempt(send)? else { break };
+            self.len -= sent;
+            self.written += sent;
+            while let Some(first) = self.chunks.front()
+                && first.len() <= self.written
+            {
+                self.written -= first.len();
+                self.chunks.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    fn seal_tail(&mut self) {
+        if !self.tail.is_empty() {
+            self.chunks.push_back(mem::replace(&mut self.tail, Vec::with_capacity(128)).into());
+        }
+    }
+}

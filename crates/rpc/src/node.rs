@@ -1,0 +1,181 @@
+//! One process's state, which its agents, handlers and I/O thread share.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::mem;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use dist_core::auth::random_id;
+use dist_core::{Error, ErrorKind, Result};
+use dist_store::TcpServer;
+use serde::de::DeserializeOwned;
+
+use crate::builder::Config;
+use crate::limits::DEPTH;
+use crate::master::{Circle, Master};
+use crate::method::Handler;
+use crate::net::frame::Kind;
+use crate::net::link::Link;
+use crate::net::mailbox::Mailbox;
+use crate::net::reactor::Reactor;
+use crate::net::session::Session;
+use crate::payload::Payload;
+use crate::pool::Pool;
+use crate::reply::Slot;
+use crate::roster::{Card, Roster};
+use crate::spin::Spinner;
+use crate::{Member, Reply, Target, invalid, lock, serve, shut_down};
+
+/// What a process gets by joining.
+pub(crate) struct Membership {
+    /// The connection to the master.
+    pub(crate) control: Arc<Link>,
+    /// This process's card with its serial, encoded for the start of each connection.
+    pub(crate) hello: Payload,
+}
+
+pub(crate) struct Node {
+    pub(crate) config: Config,
+    pub(crate) card: Card,
+    /// What an unspecified address on a card stands for.
+    pub(crate) master_ip: IpAddr,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) spinner: Arc<Spinner>,
+    pub(crate) roster: Mutex<Roster>,
+    pub(crate) handlers: Mutex<HashMap<String, Handler>>,
+    /// By depth.
+    pub(crate) pools: Vec<Arc<Pool>>,
+    /// Set to `None` if joining fails.
+    pub(crate) membership: OnceLock<Option<Membership>>,
+    /// Each is held during this process's part in a round of that circle.
+    pub(crate) in_round: [Mutex<()>; Circle::COUNT],
+    pub(crate) calls_started: AtomicU64,
+    /// Everyone is shutting down, so only handlers may still make calls.
+    pub(crate) draining: AtomicBool,
+    /// On the master, the store that the others find it by.
+    pub(crate) store_server: Mutex<Option<TcpServer>>,
+    closed: AtomicBool,
+    io_thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Node {
+    /// Starts listening and serving. The node has yet to join.
+    pub(crate) fn start(
+        config: Config,
+        member: Member,
+        listener: TcpListener,
+        master_ip: IpAddr,
+    ) -> Result<Arc<Self>> {
+        let failed = |cause| Error::io("start RPC", cause);
+        let address: SocketAddr = listener.local_addr().map_err(failed)?;
+        let master = (member.global_rank == 0).then(|| Master::new(config.terms, &member));
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let pid = std::process::id();
+        let card = Card { member, host, pid, address, door: random_id()?, serial: 0 };
+        let (reactor, mailbox) = Reactor::new(listener, master).map_err(failed)?;
+        let spinner = Arc::new(Spinner::new(config.spin));
+        let node = Arc::new(Self {
+            pools: (0..=DEPTH).map(|_| Pool::new(config.threads, Arc::clone(&spinner))).collect(),
+            config,
+            card,
+            master_ip,
+            mailbox: Arc::new(mailbox),
+            spinner,
+            roster: Mutex::default(),
+            handlers: Mutex::default(),
+            membership: OnceLock::new(),
+            in_round: Default::default(),
+            calls_started: AtomicU64::new(0),
+            draining: AtomicBool::new(false),
+            store_server: Mutex::new(None),
+            closed: AtomicBool::new(false),
+            io_thread: Mutex::new(None),
+        });
+        let (driven, thread) = (Arc::clone(&node), thread::Builder::new().name("dist-rpc".into()));
+        *lock(&node.io_thread) = Some(thread.spawn(move || reactor.run(&driven)).map_err(failed)?);
+        Ok(node)
+    }
+
+    pub(crate) fn learn(&self, card: &Card, present: bool) {
+        lock(&self.roster).learn(card, present);
+    }
+
+    pub(crate) fn joined(&self) -> Result<&Membership> {
+        let membership = self.membership.get().and_then(Option::as_ref);
+        membership.filter(|_| !self.closed.load(SeqCst)).ok_or_else(shut_down)
+    }
+
+    pub(crate) fn call<R: DeserializeOwned>(
+        &self,
+        target: Target<'_>,
+        method: Cow<'static, str>,
+        arguments: &Payload,
+        timeout: Duration,
+    ) -> Result<Reply<R>> {
+        let depth = serve::depth_of_next_call();
+        if depth > DEPTH {
+            let message = format!("cannot call {method}: calls are nested more than {DEPTH} deep");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        if depth == 0 && self.draining.load(SeqCst) {
+            return Err(shut_down());
+        }
+        let (link, callee) = self.link_to(target)?;
+        let slot = Arc::new(Slot::new(method, callee, Arc::clone(&self.spinner)));
+        link.start((Kind::Call, depth), &slot, arguments, timeout)?;
+        self.calls_started.fetch_add(1, SeqCst);
+        Ok(Reply::new(slot))
+    }
+
+    fn link_to(&self, target: Target<'_>) -> Result<(Arc<Link>, Arc<Card>)> {
+        let (membership, me, roles) = (self.joined()?, &self.card.member, self.config.terms.roles);
+        let mut roster = lock(&self.roster);
+        let global_rank = roster.global_rank(&roles, target)?;
+        let (role, rank) = roles.locate(global_rank)?;
+        if !me.role.may_call(role) {
+            return Err(invalid(format!(
+                "{me} cannot call {role} {rank}: workers call only workers, and servers and \
+                 clients only servers and clients"
+            )));
+        }
+        let Some(peer) = roster.peers.get_mut(&global_rank) else {
+            let error = Error::new(ErrorKind::PeerLost, format!("{role} {rank} has not joined"));
+            return Err(error.with_peer(global_rank));
+        };
+        let card = Arc::clone(&peer.card);
+        let link = match &peer.link {
+            _ if !peer.present => {
+                return Err(card.blame(ErrorKind::PeerLost, format!("{card} has died or left")));
+            }
+            Some(link) if link.failed_at().is_none() => link,
+            _ => {
+                let link = Session::dial(self, Arc::clone(&card))?;
+                link.tell(Kind::Hello, &membership.hello);
+                peer.link.insert(link)
+            }
+        };
+        Ok((Arc::clone(link), card))
+    }
+
+    /// Stops serving and fails every pending call, after at most `flush_within` for output.
+    pub(crate) fn close(&self, flush_within: Duration) {
+        self.closed.store(true, SeqCst);
+        self.membership.get_or_init(|| None);
+        lock(&self.store_server).take();
+        self.pools.iter().for_each(|pool| pool.close());
+        self.mailbox.stop(flush_within);
+        // A task's waker runs on the I/O thread, and may drop the task's `Rpc` there.
+        let io_thread = lock(&self.io_thread).take();
+        if let Some(io_thread) = io_thread.filter(|it| it.thread().id() != thread::current().id()) {
+            _ = io_thread.join();
+        }
+        // Handlers may own agents, which would keep this node alive.
+        let handlers = mem::take(&mut *lock(&self.handlers));
+        drop(handlers);
+        lock(&self.roster).peers.values_mut().for_each(|peer| peer.link = None);
+    }
+}
