@@ -13,6 +13,8 @@ pub const BACKEND_NAMES: &[&str] = &["cpu", "nccl", "mpi"];
 /// The backend called `name`, in lower case, or why this build has none.
 pub fn find_backend(name: &str, settings: &Settings) -> Result<Arc<dyn Backend>> {
     match canonical(name) {
+        #[cfg(feature = "cpu")]
+        "cpu" => Ok(Arc::new(dist_cpu::CpuBackend::new())),
         name => not_built_in(name, settings),
     }
 }
