@@ -1,11 +1,25 @@
-//! A test harness for distributed programs.
+//! A test harness for distributed programs, under `cargo test` and nextest.
 //!
-//! ```
-//! dist_test::isolated(|| {
-//!     std::env::set_current_dir("/")?;
+//! ```standalone_crate
+//! use dist_runtime::ReduceOp;
+//!
+//! // In a `#[test]`, this runs on three real processes.
+//! dist_test::ranks(3, |world| {
+//!     let mut sum = [world.rank() as u32];
+//!     world.all_reduce(&mut sum, ReduceOp::Sum)?;
+//!     assert_eq!(sum, [3]);
 //!     Ok(())
 //! });
 //! ```
+//!
+//! | feature | gives |
+//! |---|---|
+//! | always | [`skip!`], [`skip_without_gpu!`] |
+//! | `ranks` (default) | `ranks`, `grid`, `isolated` and `Ranks`: bodies in processes of their own |
+//! | `warnings` (default) | `deny_warnings` |
+//! | `gpu` | `wait_for_gpu_memory` |
+//! | `server` | `ServerCommand`, a managed HTTP server, and `Comparison` of two of its settings |
+//! | `conformance` | `conformance`, the suite for backends, and `ThreadRanks` |
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
@@ -32,7 +46,7 @@ pub use gpu::wait_for_gpu_memory;
 #[cfg(feature = "server")]
 pub use openai::Comparison;
 #[cfg(feature = "ranks")]
-pub use process::{Ranks, TestResult, isolated};
+pub use process::{Grid, Ranks, TestResult, grid, isolated, ranks};
 #[cfg(feature = "server")]
 pub use server::{Server, ServerCommand};
 #[cfg(feature = "conformance")]

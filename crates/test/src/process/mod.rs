@@ -13,10 +13,35 @@ use std::time::Duration;
 #[cfg(feature = "warnings")]
 pub(crate) use child::is_running_a_body;
 use child::{Invocation, Role};
-use dist_core::Result;
+use dist_core::{Group, Result};
+use dist_runtime::World;
 
 /// What a test body returns, so that `?` works on any error.
 pub type TestResult = Result<(), Box<dyn std::error::Error>>;
+
+/// Runs `body` on `size` processes, each with its world. Short for [`Ranks::run`].
+#[track_caller]
+pub fn ranks(size: usize, body: impl FnOnce(&World) -> TestResult) {
+    Ranks::new(size).run(body);
+}
+
+/// Runs `body` on `tp` × `pp` processes, with the groups ready. Short for [`Ranks::run_grid`].
+#[track_caller]
+pub fn grid(tp: usize, pp: usize, body: impl FnOnce(&Grid) -> TestResult) {
+    Ranks::new(tp.saturating_mul(pp)).run_grid(tp, body);
+}
+
+/// One rank's groups in a tensor- and pipeline-parallel layout.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The ranks of this pipeline stage, which are consecutive in the world.
+    pub tp: Group,
+    /// The rank at this position in each stage.
+    pub pp: Group,
+    /// All ranks.
+    pub world: World,
+}
 
 /// Runs `body` in a fresh process, and then ends everything that it started.
 ///
@@ -84,6 +109,37 @@ impl Ranks {
         self
     }
 
+    /// Runs `body` on every rank, with the world that `dist_runtime::init` gives it.
+    ///
+    /// # Panics
+    /// With the first failing rank's assertion and output, or at the deadline with each rank's
+    /// last call. Either way, no process is left.
+    #[track_caller]
+    pub fn run(&self, body: impl FnOnce(&World) -> TestResult) {
+        self.run_bare(|_| in_world(body));
+    }
+
+    /// Like [`run`](Self::run), but returns the failure. Its [`peer`](dist_core::Error::peer) is
+    /// the first rank that failed; a hang is `Timeout`.
+    pub fn try_run(&self, body: impl FnOnce(&World) -> TestResult) -> Result<()> {
+        self.try_run_bare(|_| in_world(body))
+    }
+
+    /// Like [`run`](Self::run), with the ranks divided into pipeline stages of `tp` ranks.
+    #[track_caller]
+    pub fn run_grid(&self, tp: usize, body: impl FnOnce(&Grid) -> TestResult) {
+        let size = self.size;
+        assert!(tp > 0 && size.is_multiple_of(tp), "{size} ranks do not make stages of {tp}");
+        self.run(|world| {
+            let (stage, position) = (world.rank() / tp, world.rank() % tp);
+            body(&Grid {
+                tp: world.subgroup("tp", &Vec::from_iter(stage * tp..(stage + 1) * tp))?,
+                pp: world.subgroup("pp", &Vec::from_iter((position..size).step_by(tp)))?,
+                world: world.clone(),
+            })
+        });
+    }
+
     /// Runs `body` with each rank's number, and leaves joining the job to it. The processes have
     /// a launcher's variables, and `MASTER_ADDR` and `MASTER_PORT` name a running store.
     ///
@@ -96,8 +152,7 @@ impl Ranks {
         }
     }
 
-    /// Like [`run_bare`](Self::run_bare), but returns the failure. Its
-    /// [`peer`](dist_core::Error::peer) is the first rank that failed; a hang is `Timeout`.
+    /// Like [`run_bare`](Self::run_bare), but returns the failure.
     pub fn try_run_bare(&self, body: impl FnOnce(usize) -> TestResult) -> Result<()> {
         let invocation = Invocation::next();
         match invocation.role()? {
@@ -106,4 +161,10 @@ impl Ranks {
             Role::Rank(rank, directory) => child::run(rank, &directory, body),
         }
     }
+}
+
+fn in_world(body: impl FnOnce(&World) -> TestResult) -> TestResult {
+    let world = dist_runtime::init()?;
+    child::watch(Some(world.group().clone()));
+    body(&world)
 }

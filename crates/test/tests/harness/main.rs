@@ -10,6 +10,7 @@ mod server;
 mod skips;
 mod threads;
 mod warnings;
+mod worlds;
 
 /// Whether the process with this id is gone, or only waits to be reaped.
 fn has_ended(pid: &str) -> bool {
