@@ -45,10 +45,11 @@ impl NcclCommunicator {
     #[inline]
     unsafe fn enqueue(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
         let link = self.link();
-        let _entered = link.gpu.enter()?;
+        let own = |error| link.own(error);
+        let _entered = link.gpu.enter().map_err(own)?;
         let mut staging = lock(&self.turn);
         // SAFETY: the caller vouches for the stream.
-        let capture = unsafe { link.gpu.capture_of(ops[0].input.stream)? };
+        let capture = unsafe { link.gpu.capture_of(ops[0].input.stream) }.map_err(own)?;
         link.ledger.capturing.store(capture.is_some(), Ordering::Relaxed);
         if capture.is_some() {
             // A graph that is replayed on a revoked communicator would wait for ever.
@@ -74,7 +75,7 @@ impl NcclCommunicator {
         }
         match capture {
             // SAFETY: the caller vouches for the stream.
-            None => unsafe { link.ledger.track(ops, context) },
+            None => unsafe { link.ledger.track(ops, context) }.map_err(own),
             Some(_) => Ok(()),
         }
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::communicator::{Alone, NcclCommunicator};
 use crate::cuda::{Driver, Gpu, Shared};
 use crate::library::Nccl;
-use crate::link::Handle;
+use crate::link::{Handle, reword};
 use crate::lock;
 use crate::ordered::{SLOT_ALIGNMENT, Staging};
 use crate::sys::{self, Comm, Config, UniqueId};
@@ -127,7 +127,9 @@ fn card(communicator: &NcclCommunicator, request: &Connect) -> Result<Card> {
 fn check(cards: Vec<(Process, Result<Card>)>) -> Result<()> {
     let ready = cards.into_iter().map(|(process, card)| match card {
         Ok(card) => Ok((process, card)),
-        Err(error) => Err(blame(&process, &error)),
+        Err(error) => {
+            Err(reword(&error, format!("{process}: {}", error.message())).with_peer(process.rank))
+        }
     });
     let cards = ready.collect::<Result<Vec<_>>>()?;
     let mut users = HashMap::new();
@@ -144,10 +146,4 @@ fn check(cards: Vec<(Process, Result<Card>)>) -> Result<()> {
     }
     let settings = cards.iter().map(|(process, card)| (process.rank, &card.settings));
     disagreement("NCCL configuration", settings).map_or(Ok(()), Err)
-}
-
-/// The error that all ranks get when `process` cannot start.
-fn blame(process: &Process, cause: &Error) -> Error {
-    let error = Error::new(cause.kind(), format!("{process}: {}", cause.message()));
-    cause.vendor_code().into_iter().fold(error.with_peer(process.rank), Error::with_vendor_code)
 }

@@ -63,10 +63,9 @@ impl Outstanding {
         let ledger = &link.ledger;
         let now = Instant::now();
         self.0.extend(lock(&ledger.enqueued).drain(..).map(|call| (call, now)));
-        let overdue = |call: &Enqueued, since: Instant| now - since >= call.context.timeout;
         let mut outcome = Ok(());
         let finished = self.0.extract_if(.., |(call, since)| {
-            let overdue = overdue(call, *since);
+            let overdue = now - *since >= call.context.timeout;
             if outcome.is_err() || !overdue && ledger.capturing.load(Ordering::Relaxed) {
                 return false;
             }
@@ -75,7 +74,7 @@ impl Outstanding {
                     link.overdue("finish on the GPU", call.context.timeout, call.peer)
                 }
                 Ok(passed) => return passed,
-                Err(error) => error,
+                Err(error) => link.own(error),
             };
             let sequence = call.kind.is_collective().then_some(call.context.sequence);
             outcome = Err(error.with_call(call.kind.name(), sequence).with_group(&link.name));

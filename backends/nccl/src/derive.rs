@@ -57,7 +57,7 @@ fn try_split(
 ) -> Result<Box<dyn Communicator>> {
     let (link, timeout) = (parent.link(), request.options.timeout);
     let child = (request.members.len() > 1).then(|| prepare(link.nccl.clone(), link.gpu, request));
-    let child = child.transpose()?;
+    let child = child.transpose().map_err(|error| link.own(error))?;
     let _entered = link.gpu.enter()?;
     let _turn = lock(&parent.turn);
     let colour = if child.is_some() { colour as c_int } else { sys::NO_COLOUR };

@@ -83,6 +83,13 @@ impl Link {
         first
     }
 
+    /// Says which rank met a CUDA error, since the other ranks will hear of it too.
+    #[cold]
+    pub(crate) fn own(&self, error: Error) -> Error {
+        let me = self.members[self.rank];
+        reword(&error, format!("rank {me}: {}", error.message())).with_peer(me)
+    }
+
     /// Asks the watchdog to free everything.
     pub(crate) fn close(&self) {
         self.closing.store(true, Ordering::Release);
@@ -144,10 +151,7 @@ impl Link {
         let from_network = matches!(code, sys::REMOTE_ERROR | sys::SYSTEM_ERROR);
         let patience = if from_network { BLAME_PATIENCE } else { Duration::ZERO };
         let error = match poll(patience, || self.host.get()) {
-            Some(cause) => {
-                let error = Error::new(cause.kind(), format!("{}\n  {words}", cause.message()));
-                cause.peer().into_iter().fold(error, Error::with_peer)
-            }
+            Some(cause) => reword(&cause, format!("{}\n  {words}", cause.message())),
             None => Error::new(ErrorKind::Backend, format!("rank {me} got {words}")),
         };
         error.with_vendor_code(code.into())
@@ -173,6 +177,13 @@ impl Link {
             }
         }
     }
+}
+
+/// `error` with another message.
+pub(crate) fn reword(error: &Error, message: String) -> Error {
+    let reworded =
+        error.peer().into_iter().fold(Error::new(error.kind(), message), Error::with_peer);
+    error.vendor_code().into_iter().fold(reworded, Error::with_vendor_code)
 }
 
 /// Calls `step` until it gives a value or `timeout` passes.

@@ -84,11 +84,11 @@ impl Staging {
         // SAFETY: the caller's promise.
         unsafe {
             if last.place.is_some_and(|(other, its)| other.0 != stream && its == capture) {
-                last.over.hold_back(stream)?;
+                last.over.hold_back(stream).map_err(|error| link.own(error))?;
             }
             reduction.enqueue()?;
             last.place = Some((Shared(stream), capture));
-            last.over.record(stream)
+            last.over.record(stream).map_err(|error| link.own(error))
         }
     }
 }
@@ -180,5 +180,6 @@ impl Reduction<'_> {
             [output, slots, result.count, stride * result.dtype.size(), self.link.size()];
         // SAFETY: the caller's promise, and these are the arguments that `ptx` lists.
         unsafe { self.kernel.launch(result.count, arguments.map(|it| it as u64), result.stream) }
+            .map_err(|error| self.link.own(error))
     }
 }

@@ -1,0 +1,229 @@
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use dist_core::ErrorKind;
+use dist_nccl::{output, wait};
+
+use crate::rig::{Bench, Gpu, SHORT, assert_says, each_rank, eventually, failure_of, ranks};
+use crate::suite::cuda;
+
+#[test]
+fn an_error_in_the_background_reaches_every_rank_in_nccls_words_and_frees_their_streams() {
+    let errors = ranks(3).run(|group| {
+        let mut bench = Bench::new(group)?;
+        if group.rank() != 1 {
+            bench.enqueue_sum(group)?;
+        }
+        let _ = group.barrier();
+        if group.rank() == 1 {
+            bench.gpu.inject("the network failed");
+        }
+        cuda(bench.stream.synchronize())?;
+        // The ranks that were woken must know already that their results are garbage.
+        assert!(group.rank() == 1 || group.failure().is_some());
+        let error = failure_of(group);
+        assert_eq!(bench.enqueue_sum(group).unwrap_err().message(), error.message());
+        Ok(error)
+    });
+    for error in errors {
+        assert_eq!((error.kind(), error.vendor_code()), (ErrorKind::Backend, Some(6)));
+        assert_says(&error, &["rank 1", "the network is down", "the stand-in was told to fail"]);
+    }
+}
+
+#[test]
+fn a_call_that_nccl_rejects_ends_the_group() {
+    let errors = ranks(2).run(|group| {
+        let mut bench = Bench::new(group)?;
+        if group.rank() == 0 {
+            bench.gpu.inject("calls are rejected");
+        }
+        Ok(bench.sum(group).unwrap_err())
+    });
+    for error in errors {
+        assert_eq!((error.kind(), error.vendor_code()), (ErrorKind::Backend, Some(4)));
+        assert_says(&error, &["rank 0", "invalid argument", "all_reduce #1"]);
+    }
+}
+
+#[test]
+fn a_missed_deadline_names_the_call_and_the_rank_and_aborts_nccl() {
+    let errors = ranks(2).run(|group| {
+        let mut bench = Bench::new(group)?;
+        bench.sum(group)?;
+        group.barrier()?;
+        if group.rank() == 0 {
+            bench.enqueue_sum(&group.with_timeout(SHORT))?;
+            cuda(bench.stream.synchronize())?;
+        }
+        let error = failure_of(group);
+        eventually(|| bench.gpu.calls("ncclCommAbort") == 1);
+        Ok(error)
+    });
+    for error in errors {
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::Timeout, Some(1)));
+        assert_says(&error, &["within 300ms, waiting for rank 1 during all_reduce #2"]);
+    }
+}
+
+#[test]
+fn a_receive_that_misses_its_deadline_names_its_peer_by_global_rank() {
+    let errors = ranks(3).run(|world| {
+        let group = world.subgroup("reversed", &[2, 1, 0])?;
+        let mut bench = Bench::new(&group)?;
+        world.barrier()?;
+        if group.rank() == 1 {
+            group.with_timeout(SHORT).recv(&mut output(&mut bench.data, &bench.stream)?, 0, 0)?;
+        }
+        Ok(failure_of(&group))
+    });
+    assert!(errors.iter().all(|error| error.peer() == Some(2)), "{errors:?}");
+}
+
+#[test]
+fn a_hung_kernel_among_many_ranks_says_how_to_find_the_culprit() {
+    let errors = ranks(3).run(|group| {
+        let mut bench = Bench::new(group)?;
+        if group.rank() == 2 {
+            bench.gpu.inject("kernels hang");
+        }
+        let hurried = group.with_timeout(SHORT);
+        let _ = bench.enqueue_sum(if group.rank() == 0 { &hurried } else { group });
+        Ok(wait(group, &bench.stream).unwrap_err())
+    });
+    for error in errors {
+        assert_says(&error, &["rank 0 did not", "one of ranks 1-2", "DIST_CHECK_DEVICE_CALLS"]);
+    }
+}
+
+#[test]
+fn a_pause_within_the_deadline_is_survived() {
+    let sums = ranks(2).run(|group| {
+        let mut bench = Bench::new(group)?;
+        bench.gpu.inject("kernels hang");
+        bench.enqueue_sum(&group.with_timeout(Duration::MAX))?;
+        std::thread::sleep(SHORT);
+        bench.gpu.heal();
+        bench.result(group)
+    });
+    assert_eq!(sums, [3.0; 2]);
+}
+
+#[test]
+fn a_call_that_nccl_never_enqueues_has_a_deadline() {
+    ranks(2).run(|group| {
+        let mut bench = Bench::new(group)?;
+        bench.gpu.inject("enqueuing hangs");
+        let error = bench.enqueue_sum(&group.with_timeout(SHORT)).unwrap_err();
+        assert_says(&error, &["did not enqueue the call within 300ms"]);
+        eventually(|| bench.gpu.calls("ncclCommAbort") == 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_peers_abort_wakes_a_call_that_has_no_deadline() {
+    ranks(2).run(|group| {
+        let mut bench = Bench::new(group)?;
+        group.barrier()?;
+        if group.rank() == 1 {
+            std::thread::sleep(SHORT);
+            group.abort("it is bored");
+            return Ok(());
+        }
+        bench.gpu.inject("enqueuing hangs");
+        let error = bench.enqueue_sum(&group.with_timeout(Duration::MAX)).unwrap_err();
+        assert_says(&error, &["rank 1 aborted (it is bored)"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_crashed_kernel_becomes_every_ranks_error() {
+    let errors = ranks(2).run(|group| {
+        let mut bench = Bench::new(group)?;
+        if group.rank() == 0 {
+            bench.gpu.inject("a kernel crashed");
+            bench.enqueue_sum(group)?;
+        }
+        Ok(failure_of(group))
+    });
+    for error in errors {
+        assert_says(&error, &["rank 0", "illegal memory access", "all_reduce #1"]);
+    }
+}
+
+#[test]
+fn dropping_a_group_frees_all_that_it_took() {
+    let deterministic = |_, options: &mut dist_core::GroupOptions| options.deterministic = true;
+    each_rank(2, deterministic, |group| {
+        let group = group.unwrap();
+        let gpu = Gpu::of(group.options());
+        Bench::new(&group).unwrap().sum(&group).unwrap();
+        drop(group);
+        eventually(|| gpu.calls("cuEventDestroy_v2") == gpu.calls("cuEventCreate"));
+        eventually(|| gpu.calls("cuModuleUnload") == 1);
+        assert_eq!(gpu.calls("cuMemFree_v2"), gpu.calls("cuMemAlloc_v2"));
+        let teardown = ["ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"];
+        assert_eq!(teardown.map(|function| gpu.calls(function)), [1, 1, 0]);
+    });
+}
+
+#[test]
+fn enqueued_work_outlives_its_group_and_a_peer_that_left() {
+    let dropped = Barrier::new(2);
+    let sums = each_rank(
+        2,
+        |_, _| {},
+        |group| {
+            let group = group.unwrap();
+            let mut bench = Bench::new(&group).unwrap();
+            if group.rank() == 0 {
+                bench.enqueue_sum(&group).unwrap();
+                drop(group);
+                dropped.wait();
+            } else {
+                dropped.wait();
+                bench.sum(&group).unwrap();
+            }
+            bench.stream.clone_dtoh(&bench.data).unwrap()
+        },
+    );
+    assert_eq!(sums, [[3.0; 4]; 2]);
+}
+
+#[test]
+fn dropping_a_group_does_not_wait_for_a_teardown_that_hangs() {
+    each_rank(
+        2,
+        |_, _| {},
+        |group| {
+            let group = group.unwrap();
+            let gpu = Gpu::of(group.options());
+            gpu.inject("freeing hangs");
+            let started = Instant::now();
+            drop(group);
+            assert!(started.elapsed() < Duration::from_secs(20));
+            eventually(|| gpu.calls("ncclCommDestroy") == 1);
+            gpu.heal();
+        },
+    );
+}
+
+#[test]
+fn work_that_hangs_after_its_group_is_dropped_still_has_a_deadline() {
+    each_rank(
+        2,
+        |_, _| {},
+        |group| {
+            let group = group.unwrap();
+            let mut bench = Bench::new(&group).unwrap();
+            if group.rank() == 0 {
+                bench.enqueue_sum(&group.with_timeout(SHORT)).unwrap();
+                drop(group);
+                eventually(|| bench.gpu.calls("ncclCommAbort") == 1);
+                bench.stream.synchronize().unwrap();
+            }
+        },
+    );
+}
