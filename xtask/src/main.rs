@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask`.
 
+mod bench;
 mod store_scaling;
 
 use std::process::ExitCode;
@@ -19,11 +20,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Bench(bench::Args),
     StoreScaling(store_scaling::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
     match command {
+        Command::Bench(args) => bench::run(args),
         Command::StoreScaling(args) => store_scaling::run(args),
     }
 }

@@ -1,6 +1,7 @@
 //! `distctl`: arguments and printing. The work is done in the libraries.
 
 mod affinity;
+mod bench;
 mod env;
 mod store;
 mod topology;
@@ -23,6 +24,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Bench(bench::Args),
     Env(env::Args),
     Topology(topology::Args),
     Affinity(affinity::Args),
@@ -31,6 +33,7 @@ enum Command {
 
 fn dispatch(command: Command) -> Outcome {
     match command {
+        Command::Bench(args) => bench::run(args),
         Command::Env(args) => env::run(args),
         Command::Topology(args) => topology::run(args),
         Command::Affinity(args) => affinity::run(args),

@@ -74,19 +74,27 @@ impl RawBuf {
         Self { ptr: self.ptr.wrapping_add(start * self.dtype.size()), count, ..self }
     }
 
+    #[inline]
     fn from_bytes(ptr: *mut u8, len: usize, dtype: DType) -> Result<Self> {
         let size = dtype.size();
-        let problem = if !len.is_multiple_of(size) {
-            format!("{len} bytes are not a whole number of {dtype} elements")
-        } else if len == 0 {
-            return Ok(Self::host(std::ptr::without_provenance_mut(size), 0, dtype));
-        } else if !ptr.addr().is_multiple_of(size) {
-            format!("a buffer of {dtype} must start at a multiple of {size} bytes, not at {ptr:p}")
-        } else {
-            return Ok(Self::host(ptr, len / size, dtype));
-        };
-        Err(Error::new(ErrorKind::InvalidArgument, problem))
+        // An empty slice of bytes has no reason to be aligned.
+        let ptr = if len == 0 { std::ptr::without_provenance_mut(size) } else { ptr };
+        if (len | ptr.addr()) & (size - 1) != 0 {
+            return Err(misfit(ptr, len, dtype));
+        }
+        Ok(Self::host(ptr, len >> size.trailing_zeros(), dtype))
     }
+}
+
+#[cold]
+fn misfit(ptr: *mut u8, len: usize, dtype: DType) -> Error {
+    let size = dtype.size();
+    let problem = if len.is_multiple_of(size) {
+        format!("a buffer of {dtype} must start at a multiple of {size} bytes, not at {ptr:p}")
+    } else {
+        format!("{len} bytes are not a whole number of {dtype} elements")
+    };
+    Error::new(ErrorKind::InvalidArgument, problem)
 }
 
 /// A buffer that a call reads. Slices, arrays and vectors of any [`Element`] convert to it.
@@ -99,6 +107,7 @@ pub struct BufMut<'a>(pub(crate) RawBuf, PhantomData<&'a mut [u8]>);
 
 impl<'a> Buf<'a> {
     /// Views `bytes` as elements of a dtype chosen at run time.
+    #[inline]
     pub fn from_bytes(bytes: &'a [u8], dtype: DType) -> Result<Self> {
         let raw = RawBuf::from_bytes(bytes.as_ptr().cast_mut(), bytes.len(), dtype)?;
         Ok(Self(raw, PhantomData))
@@ -116,6 +125,7 @@ impl<'a> Buf<'a> {
 
 impl<'a> BufMut<'a> {
     /// Views `bytes` as elements of a dtype chosen at run time.
+    #[inline]
     pub fn from_bytes(bytes: &'a mut [u8], dtype: DType) -> Result<Self> {
         Ok(Self(RawBuf::from_bytes(bytes.as_mut_ptr(), bytes.len(), dtype)?, PhantomData))
     }

@@ -1,0 +1,200 @@
+//! The shared-memory protocol under loom, which tries the interleavings and the stale reads that
+//! the memory model allows. A data race or a lost wake-up fails these tests.
+#![allow(unsafe_code)]
+
+#[allow(dead_code, reason = "the models do not need all of it")]
+#[path = "../src/shm/protocol.rs"]
+mod protocol;
+
+/// Loom's atomics, and a futex that never wakes by itself, so that a lost wake-up is a deadlock.
+mod sync {
+    use std::time::Duration;
+
+    pub(super) use loom::sync::atomic::{AtomicU64, Ordering, fence};
+    use loom::sync::{Condvar, Mutex};
+
+    #[derive(Debug, Default)]
+    pub(super) struct AtomicU32 {
+        word: loom::sync::atomic::AtomicU32,
+        queue: Mutex<()>,
+        woken: Condvar,
+    }
+
+    impl std::ops::Deref for AtomicU32 {
+        type Target = loom::sync::atomic::AtomicU32;
+
+        fn deref(&self) -> &Self::Target {
+            &self.word
+        }
+    }
+
+    pub(super) fn futex_wait(futex: &AtomicU32, expected: u32, _: Duration) {
+        let queue = futex.queue.lock().unwrap();
+        if futex.load(Ordering::Relaxed) == expected {
+            drop(futex.woken.wait(queue).unwrap());
+        }
+    }
+
+    pub(super) fn futex_wake(futex: &AtomicU32) {
+        let _queue = futex.queue.lock().unwrap();
+        futex.woken.notify_all();
+    }
+}
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use loom::cell::UnsafeCell;
+use protocol::{Bell, Credit, Cursor, PipeShape, Record, Rounds, Stamp, Withdrawal};
+use sync::{AtomicU64, Ordering};
+
+/// Plain memory, on which loom reports any unordered access.
+#[derive(Default)]
+struct Plain(UnsafeCell<usize>);
+
+// SAFETY: loom runs one thread at a time, and panics on an access that would be a race.
+unsafe impl Sync for Plain {}
+
+impl Plain {
+    fn get(&self) -> usize {
+        // SAFETY: see above.
+        self.0.with(|value| unsafe { *value })
+    }
+
+    fn set(&self, new: usize) {
+        // SAFETY: see above.
+        self.0.with_mut(|value| unsafe { *value = new });
+    }
+}
+
+/// The order of `Waiter`'s last steps: arm, look, sleep.
+fn wait_for<T>(bell: &Bell, mut look: impl FnMut() -> Option<T>) -> T {
+    if let Some(found) = look() {
+        return found;
+    }
+    loop {
+        let armed = bell.arm();
+        match look() {
+            Some(found) => return found,
+            None => bell.sleep(armed, Duration::MAX),
+        }
+    }
+}
+
+fn check<S: Send + Sync + 'static>(
+    threads: usize,
+    preemptions: usize,
+    shared: fn() -> S,
+    run: fn(&S, usize),
+) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(move || {
+        let shared = Arc::new(shared());
+        let spawn = |index| {
+            let shared = shared.clone();
+            loom::thread::spawn(move || run(&shared, index))
+        };
+        let others: Vec<_> = (1..threads).map(spawn).collect();
+        run(&shared, 0);
+        others.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[derive(Default)]
+struct Board {
+    slots: [(Stamp, Plain); 6],
+    bell: Bell,
+}
+
+fn play_rounds(board: &Board, rank: usize, size: usize, count: usize) {
+    let mut rounds = Rounds::new(rank, size);
+    for round in 1..=count {
+        let (stamp, payload) = &board.slots[rounds.next_slot()];
+        payload.set(10 * round + rank);
+        rounds.publish(stamp);
+        wait_for(&board.bell, || rounds.is_complete(|slot| &board.slots[slot].0).then_some(()));
+        board.bell.ring();
+        for other in (0..size).filter(|&other| other != rank) {
+            assert_eq!(board.slots[rounds.slot_of(other)].1.get(), 10 * round + other);
+        }
+    }
+}
+
+#[test]
+fn two_ranks_swap_their_slots_safely() {
+    check(2, 3, Board::default, |board, rank| play_rounds(board, rank, 2, 3));
+}
+
+#[test]
+fn three_ranks_reuse_their_slots_safely() {
+    check(3, 1, Board::default, |board, rank| play_rounds(board, rank, 3, 3));
+}
+
+#[derive(Default)]
+struct Pipe {
+    cells: [(Stamp, Plain); 2],
+    /// One for each cache line of the bulk ring.
+    bulk: [Plain; 4],
+    credit: Credit,
+    bells: [Bell; 2],
+}
+
+impl Pipe {
+    fn contents(&self, record: Record) -> &Plain {
+        record.bulk.map_or(&self.cells[record.cell].1, |offset| &self.bulk[offset / 64])
+    }
+}
+
+fn stream(pipe: &Pipe, end: usize, cells: usize, bulk_bytes: usize, lengths: &[usize]) {
+    let mut cursor = Cursor::new(PipeShape { cells, bulk_bytes });
+    for (index, &len) in lengths.iter().enumerate() {
+        if end == 0 {
+            let record = wait_for(&pipe.bells[0], || cursor.reserve(&pipe.credit, len));
+            pipe.contents(record).set(index + 1);
+            cursor.commit(&pipe.cells[record.cell].0, record);
+        } else {
+            let record = wait_for(&pipe.bells[1], || cursor.peek(&pipe.cells[cursor.cell()].0));
+            assert_eq!((record.len, pipe.contents(record).get()), (len, index + 1));
+            cursor.release(&pipe.credit, record);
+        }
+        pipe.bells[1 - end].ring();
+    }
+}
+
+#[test]
+fn a_pipe_reuses_a_cell_only_after_it_is_read() {
+    check(2, 3, Pipe::default, |pipe, end| stream(pipe, end, 2, 256, &[8, 64, 56]));
+}
+
+#[test]
+fn a_pipe_wraps_around_its_bulk_ring() {
+    check(2, 2, Pipe::default, |pipe, end| stream(pipe, end, 2, 256, &[64; 5]));
+}
+
+/// A rank that timed out changes its buffer, while one that was paused is still reading it.
+#[test]
+fn a_reader_never_trusts_a_withdrawn_buffer() {
+    check(2, 3, <(Withdrawal, AtomicU64)>::default, |(withdrawal, buffer), rank| {
+        if rank == 0 {
+            withdrawal.announce();
+            buffer.store(1, Ordering::Relaxed);
+        } else {
+            let changed = buffer.load(Ordering::Relaxed) != 0;
+            assert!(withdrawal.has_happened() || !changed);
+        }
+    });
+}
+
+/// A failure must wake every sleeper, though they share the bell with each other.
+#[test]
+fn one_ring_wakes_all_sleepers() {
+    check(3, 2, <(Bell, AtomicU64)>::default, |(bell, failed), thread| {
+        if thread == 0 {
+            failed.store(1, Ordering::Relaxed);
+            bell.ring();
+        } else {
+            wait_for(bell, || (failed.load(Ordering::Relaxed) == 1).then_some(()));
+        }
+    });
+}

@@ -1,0 +1,139 @@
+//! `distctl bench`: times collectives and checks their results.
+
+mod case;
+mod pattern;
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use case::{Case, Operation};
+use clap::ValueEnum;
+use dist_core::{DType, Device, ReduceOp};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::Outcome;
+
+const EXAMPLE: &str = "Examples:
+  distctl bench -n 2
+  distctl bench -n 4 --ops all_reduce --sizes 8,1M --dtype bf16
+  mpirun -n 4 distctl bench --json";
+
+/// Time collectives on host memory, and check their results.
+///
+/// A batch is a barrier and then enough calls to fill 5 ms. Its value is the slowest rank's time
+/// a call, and the median batch is printed. A size is that of the largest buffer on one rank.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLE)]
+pub(crate) struct Args {
+    /// Start this many ranks; without it, be one rank of whatever launched this process
+    #[arg(short = 'n', value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    ranks: Option<u16>,
+    /// The operations [default: all]
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    ops: Vec<Operation>,
+    /// Sizes in bytes, or such as 64K and 4MiB
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
+    #[arg(default_value = "8,1K,16K,256K,4M,64M")]
+    sizes: Vec<usize>,
+    /// How long to measure each operation at each size
+    #[arg(long, default_value = "0.2", value_parser = dist_env::parse_duration)]
+    seconds: Duration,
+    /// f32, f64, f16, bf16, i8, u8, i32, u32, i64 or u64
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+    /// sum, product, min, max, avg, and, or, xor
+    #[arg(long, default_value = "sum")]
+    reduce: ReduceOp,
+    /// The backend [default: the setting, or cpu]
+    #[arg(long)]
+    backend: Option<String>,
+    /// The CPU backend's transport [default: the setting, or auto]
+    #[arg(long, value_parser = ["auto", "shm", "tcp"], ignore_case = true)]
+    transport: Option<String>,
+    /// Use buffers that already live in shared memory
+    #[arg(long)]
+    shared_buffers: bool,
+    /// Print a line of JSON for each operation and size
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Line {
+    op: Operation,
+    bytes: usize,
+    ranks: usize,
+    median_us: f64,
+}
+
+fn parse_size(text: &str) -> Result<usize, Box<dyn std::error::Error + Send + Sync>> {
+    match dist_env::parse_size(text)?.try_into()? {
+        0 => Err("a size is at least 1 byte".into()),
+        bytes => Ok(bytes),
+    }
+}
+
+pub(crate) fn run(args: Args) -> Outcome {
+    if !args.dtype.supports(args.reduce) {
+        let message = format!("{} cannot be reduced by {}\n", args.dtype, args.reduce);
+        clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit();
+    }
+    let mut init = dist_runtime::Init::new();
+    for (key, value) in [("backend", &args.backend), ("transport", &args.transport)] {
+        init = value.iter().fold(init, |init, value| init.set(key, value));
+    }
+    let world = init.connect()?;
+    if world.device() != Device::Host {
+        return Err("bench times host memory only, so it would not measure this backend".into());
+    }
+    let mut cases = Vec::new();
+    for &op in if args.ops.is_empty() { Operation::value_variants() } else { &args.ops } {
+        match op {
+            Operation::Barrier => cases.push((op, 0)),
+            Operation::PingPong if world.size() == 1 && args.ops.is_empty() => {}
+            Operation::PingPong if world.size() == 1 => {
+                return Err("ping_pong needs two ranks; add -n 2".into());
+            }
+            _ => cases.extend(args.sizes.iter().map(|&size| (op, size))),
+        }
+    }
+    let is_printer = world.rank() == 0;
+    let progress =
+        if is_printer { ProgressBar::new(cases.len() as u64) } else { ProgressBar::hidden() };
+    progress.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
+    let print = |line: String| match is_printer {
+        true => progress.suspend(|| writeln!(std::io::stdout(), "{line}")),
+        false => Ok(()),
+    };
+    if !args.json {
+        print(format!("# {} ranks, {}, {}", world.size(), args.dtype, args.reduce))?;
+        print(row(["op", "bytes", "time (us)", "algbw (GB/s)", "busbw (GB/s)"].map(String::from)))?;
+    }
+    for (op, size) in cases {
+        let name = op.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default();
+        progress.set_message(format!("{name}, {size} bytes"));
+        let mut case = Case::new(&world, &args, op, size)?;
+        let (seconds, bytes, ranks) = (case.measure()?, case.bytes(), world.size());
+        let (median_us, speed) = ((seconds * 1e9).round() / 1e3, bytes as f64 / seconds / 1e9);
+        print(if args.json {
+            serde_json::to_string(&Line { op, bytes, ranks, median_us })?
+        } else {
+            let bus_speed = speed * op.bus_factor(ranks);
+            row([
+                name,
+                bytes.to_string(),
+                format!("{median_us:.3}"),
+                format!("{speed:.2}"),
+                format!("{bus_speed:.2}"),
+            ])
+        })?;
+        progress.inc(1);
+    }
+    progress.finish_and_clear();
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row([op, bytes, time, speed, bus_speed]: [String; 5]) -> String {
+    format!("{op:<15}{bytes:>11}{time:>14}{speed:>14}{bus_speed:>14}")
+}
