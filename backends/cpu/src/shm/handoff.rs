@@ -38,7 +38,7 @@ impl Handoff {
             let file = sys::anonymous_file(bytes).map_err(failed)?;
             for &rank in &self.neighbours[1..] {
                 match sys::post(&control.roster()[rank].mailbox, &control.session, &file) {
-                    Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                    Err(cause) if is_hang_up(&cause) => {
                         return Err(control.gone(rank));
                     }
                     posted => posted.map_err(failed)?,
@@ -81,4 +81,9 @@ impl Handoff {
             }
         }
     }
+}
+
+fn is_hang_up(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset};
+    matches!(cause.kind(), BrokenPipe | ConnectionRefused | ConnectionReset)
 }
