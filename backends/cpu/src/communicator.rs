@@ -108,6 +108,10 @@ unsafe impl Communicator for CpuCommunicator {
         self.control().failure()
     }
 
+    fn departure(&self, rank: usize) -> Option<Error> {
+        self.control().departure_of(rank)
+    }
+
     fn waited(&self) -> Duration {
         self.pace.waited()
     }

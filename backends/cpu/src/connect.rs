@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dist_core::auth::random_id;
-use dist_core::backend::{Connect, disagreement, name_ranks};
+use dist_core::backend::{Connect, disagreement};
 use dist_core::{Error, ErrorKind, Process, Result};
 use mio::net::TcpListener;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::communicator::{Collectives, CpuCommunicator};
 use crate::config::{Config, Transport};
 use crate::control::{Control, Entrance, Member, Membership, parent};
-use crate::net::{Mailroom, Routes, Runner};
+use crate::net::{Lane, Mailroom, Routes, Runner};
 use crate::schedule::Plans;
 use crate::shm::{Board, Handoff, Layout, Segment};
 use crate::sys::{self, Mailbox};
@@ -23,6 +23,9 @@ use crate::wait::Pace;
 
 /// Raised whenever ranks of two builds could not work together.
 const PROTOCOL: u32 = 1;
+/// How often a rank that waits for its neighbours looks for a reason not to.
+const SHORTEST_SLICE: Duration = Duration::from_millis(50);
+const LONGEST_SLICE: Duration = Duration::from_secs(2);
 
 /// What a rank tells rank 0 about itself.
 #[derive(Serialize, Deserialize)]
@@ -68,7 +71,7 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
     let membership = Membership::begin(request, session, listener, config.keepalive, entrance)
         .map_err(|cause| Error::io("start watching the other ranks", cause))?;
     let control = &membership.control;
-    await_neighbours(control, options.timeout).map_err(|error| control.fail(error))?;
+    await_neighbours(control, request).map_err(|error| give_up(control, request, error))?;
     assemble(request, config, membership, mailbox, crowded)
 }
 
@@ -120,8 +123,9 @@ fn draw_up_roster(cards: Vec<(Process, Card)>, transport: Transport) -> Result<V
 }
 
 /// Once this returns, the group would notice this rank's death, and this rank any other's.
-fn await_neighbours(control: &Control, timeout: Duration) -> Result<()> {
-    let outcome = control.watch_for(timeout, || {
+fn await_neighbours(control: &Control, request: &Connect) -> Result<()> {
+    let (started, timeout) = (Instant::now(), request.options.timeout);
+    let look = || {
         let unready = control.unready_neighbours();
         let gone = unready.iter().find_map(|&peer| control.departure_of(peer));
         // A neighbour says that it is ready before it leaves, so look again.
@@ -130,15 +134,36 @@ fn await_neighbours(control: &Control, timeout: Duration) -> Result<()> {
             _ if unready.is_empty() && !control.roster().is_empty() => Some(Ok(())),
             trouble => trouble.map(Err),
         }
+    };
+    loop {
+        let slice = (started.elapsed() / 4).clamp(SHORTEST_SLICE, LONGEST_SLICE);
+        if let Some(outcome) = control.watch_for(slice, look) {
+            return outcome;
+        }
+        request.setback().map_or(Ok(()), Err)?;
+        let unready = control.unready_neighbours();
+        // Higher ranks dial lower ones, so nobody else would find out that the highest has died.
+        unready.iter().for_each(|&peer| control.reach(peer, Lane::Control));
+        let awaited = parent(control.rank).filter(|_| control.roster().is_empty());
+        let Some(peer) = awaited.or(unready.first().copied()) else { continue };
+        if started.elapsed() >= timeout {
+            let message = format!(
+                "no connection with {} within {timeout:?}\n  \
+                 it is suspended, or the ranks cannot reach each other's addresses",
+                control.describe(peer)
+            );
+            return Err(Error::new(ErrorKind::Timeout, message).with_peer(control.global(peer)));
+        }
+    }
+}
+
+/// Ends the set-up on all ranks. A rank that seems gone or slow may not be the cause.
+fn give_up(control: &Control, request: &Connect, error: Error) -> Error {
+    let cause = request.setback().or_else(|| {
+        let can_ask = error.kind() == ErrorKind::Timeout && !control.roster().is_empty();
+        can_ask.then(|| control.explain_stall(request.options.timeout))?
     });
-    outcome.unwrap_or_else(|| {
-        let unready: Vec<_> = control.unready_neighbours().iter().map(|&it| control.global(it)).collect();
-        let message = format!(
-            "no connection with {} within {timeout:?}\n  can the ranks reach each other's addresses?",
-            name_ranks(unready.iter().copied())
-        );
-        Err(unready.into_iter().take(1).fold(Error::new(ErrorKind::Timeout, message), Error::with_peer))
-    })
+    control.fail(cause.unwrap_or(error))
 }
 
 fn assemble(
@@ -165,8 +190,8 @@ fn assemble(
         let layout = Layout::new(neighbours.len(), config.tuning.chunk_bytes, hosts.len() == 1);
         let map = handoff.map(layout.bytes(), &control, request.options.timeout);
         let local = neighbours.partition_point(|&other| other < rank);
-        let segment =
-            Arc::new(Segment::new(map.map_err(|error| control.fail(error))?, layout, local));
+        let map = map.map_err(|error| give_up(&control, request, error))?;
+        let segment = Arc::new(Segment::new(map, layout, local));
         control.sleep_in(segment.clone());
         routes.local = Some((segment, neighbours.as_slice().into()));
     }

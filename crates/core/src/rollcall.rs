@@ -148,7 +148,11 @@ impl<'a> RollCall<'a> {
                 None => {
                     self.hear_complaints(&session, opening)?;
                     if self.expired() {
-                        return Err(self.absentees(1, |rank| card_key(&session, rank))?);
+                        // If it finds nobody absent, the last cards have only just come.
+                        let error = self.absentees(1, |rank| card_key(&session, rank))?;
+                        if error.peer() != Some(self.global(0)) {
+                            return Err(error);
+                        }
                     }
                 }
             }
@@ -239,17 +243,22 @@ impl<'a> RollCall<'a> {
             match (current, &objection) {
                 (Some(newer), _) if newer != opening => return Ok(None),
                 (None, Some(objection)) => return Err(objection.clone()),
-                _ if self.expired() => return Err(self.give_up(&session, objection)?),
+                _ if self.expired() => return Err(self.give_up(&session, opening, objection)?),
                 _ => current = self.store.try_get(OPEN)?,
             }
         }
     }
 
-    fn give_up(&self, session: &str, objection: Option<Error>) -> Result<Error> {
+    fn give_up(&self, session: &str, opening: &[u8], objection: Option<Error>) -> Result<Error> {
         if let Some(complaint) = self.store.try_get(&complaint_key(session))? {
             return objection.map_or_else(|| decode(&complaint), Ok);
         }
-        let error = self.absentees(1, |rank| card_key(session, rank))?;
+        let mut error = self.absentees(1, |rank| card_key(session, rank))?;
+        if self.store.try_get(OPEN)?.as_deref() != Some(opening) {
+            // Rank 0 removes cards as it answers them, so their absence proves nothing.
+            let failure = self.store.try_get(&failure_key(session))?;
+            error = failure.map_or_else(|| Ok(self.overdue("answer", &[0])), |it| decode(&it))?;
+        }
         self.complain(session, &error)?;
         Ok(error)
     }
@@ -288,14 +297,20 @@ impl<'a> RollCall<'a> {
         let mut absent = Vec::new();
         for rank in first..self.size {
             if self.store.try_get(&key(rank))?.is_none() {
-                absent.push(self.global(rank));
+                absent.push(rank);
             }
         }
-        let (verb, absent) =
-            if absent.is_empty() { ("answer", vec![self.global(0)]) } else { ("join", absent) };
-        let ranks = name_ranks(absent.iter().copied());
+        Ok(if absent.is_empty() {
+            self.overdue("answer", &[0])
+        } else {
+            self.overdue("join", &absent)
+        })
+    }
+
+    fn overdue(&self, verb: &str, absent: &[usize]) -> Error {
+        let ranks = name_ranks(absent.iter().map(|&rank| self.global(rank)));
         let message = format!("{ranks} did not {verb} within {:?}", self.timeout);
-        Ok(Error::new(ErrorKind::Timeout, message).with_peer(absent[0]))
+        Error::new(ErrorKind::Timeout, message).with_peer(self.global(absent[0]))
     }
 
     fn claimed_twice(&self, rival: &Process) -> Error {

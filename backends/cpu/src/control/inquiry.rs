@@ -23,7 +23,8 @@ impl Control {
     fn inquire(&self, enough: impl Fn(&Statuses) -> bool) -> Result<Statuses, Error> {
         self.act(|state| self.share_status(state));
         let statuses = || -> Statuses {
-            lock(&self.state).statuses.iter().map(|(&rank, &(_, status))| (rank, status)).collect()
+            let state = lock(&self.state);
+            state.statuses.iter().map(|(&rank, (_, status))| (rank, status.clone())).collect()
         };
         self.watch_for(ANSWER_WAIT, || {
             (self.failure().is_some() || enough(&statuses())).then_some(())
@@ -61,8 +62,7 @@ impl Control {
             return mismatch;
         }
         // A rank that is behind may only be waiting for a silent one, so those come first.
-        let mut absent: Vec<_> =
-            (0..self.size()).filter(|rank| !statuses.contains_key(rank)).collect();
+        let mut absent = self.silent(&statuses);
         let is_behind = |status: &Status| status.call.sequence() < call.sequence();
         let is_between_calls = |status: &Status| status.completed == status.call.sequence();
         let behind =
@@ -73,45 +73,68 @@ impl Control {
                 format!("timed out after {timeout:?}, though every rank had arrived by then");
             return Error::new(ErrorKind::Timeout, message);
         }
-        self.waited_in_vain(timeout, "", &absent, &statuses)
+        let awaited = name_ranks(absent.iter().map(|&rank| self.global(rank)));
+        self.waited_in_vain(timeout, &awaited, &absent, &statuses)
     }
 
     /// The error for a send or receive that has waited for `timeout`.
     pub(crate) fn explain_silence(&self, op: &Op<'_>, timeout: Duration) -> Error {
         let verb = if op.kind == OpKind::Send { "receive" } else { "send" };
-        match self.inquire(|all| all.contains_key(&op.peer)) {
-            Ok(all) => self.waited_in_vain(
-                timeout,
-                &format!(" to {verb} tag {}", op.tag),
-                &[op.peer],
-                &all,
-            ),
-            Err(verdict) => verdict,
+        let statuses = match self.inquire(|all| all.len() == self.size()) {
+            Ok(statuses) => statuses,
+            Err(verdict) => return verdict,
+        };
+        // The peer may only be waiting for a silent rank. But ranks that have left are silent too.
+        let mut suspects = self.silent(&statuses);
+        if suspects.contains(&op.peer) || lock(&self.state).first_departure.is_some() {
+            suspects.clear();
         }
+        suspects.push(op.peer);
+        let awaited = format!("rank {} to {verb} tag {}", self.global(op.peer), op.tag);
+        self.waited_in_vain(timeout, &awaited, &suspects, &statuses)
     }
 
+    /// The error for a set-up that has ended in `timeout`, if a silent rank is holding it up.
+    pub(crate) fn explain_stall(&self, timeout: Duration) -> Option<Error> {
+        let statuses = match self.inquire(|all| all.len() == self.size()) {
+            Ok(statuses) => statuses,
+            Err(verdict) => return Some(verdict),
+        };
+        // Ranks that wait for the roster from a silent one are silent too, but come after it.
+        let first = *self.silent(&statuses).first()?;
+        let awaited = format!("rank {} to connect", self.global(first));
+        Some(self.waited_in_vain(timeout, &awaited, &[first], &statuses))
+    }
+
+    fn silent(&self, statuses: &Statuses) -> Vec<usize> {
+        (0..self.size()).filter(|rank| !statuses.contains_key(rank)).collect()
+    }
+
+    /// Blames the first of `suspects`.
     fn waited_in_vain(
         &self,
         timeout: Duration,
-        to_do: &str,
-        absent: &[usize],
+        awaited: &str,
+        suspects: &[usize],
         all: &Statuses,
     ) -> Error {
-        let ranks = name_ranks(absent.iter().map(|&rank| self.global(rank)));
-        let mut message = format!("timed out after {timeout:?} waiting for {ranks}{to_do}");
-        for &rank in absent.iter().take(MOST_LISTED) {
+        let mut message = format!("timed out after {timeout:?} waiting for {awaited}");
+        for &rank in suspects.iter().take(MOST_LISTED) {
             let _ = write!(message, "\n  {}: ", self.describe(rank));
-            let _ = match all.get(&rank) {
-                None => write!(message, "does not answer; it is suspended or cut off"),
-                Some(status) if status.call.sequence() == 0 => {
-                    write!(message, "is running, and has made no collective call in this group")
-                }
-                Some(status) => {
-                    write!(message, "is running; its last collective was {}", status.call)
-                }
+            let Some(Status { call, pending, .. }) = all.get(&rank) else {
+                message.push_str("does not answer; it is suspended or cut off");
+                continue;
+            };
+            let _ = match pending {
+                Some(pending) => write!(message, "is waiting in {pending}"),
+                None => write!(message, "is running"),
+            };
+            let _ = match call.sequence() {
+                0 => write!(message, "; it has made no collective call in this group"),
+                _ => write!(message, "; its last collective in this group was {call}"),
             };
         }
-        Error::new(ErrorKind::Timeout, message).with_peer(self.global(absent[0]))
+        Error::new(ErrorKind::Timeout, message).with_peer(self.global(suspects[0]))
     }
 }
 

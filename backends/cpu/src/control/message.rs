@@ -24,11 +24,13 @@ pub(crate) struct Member {
 }
 
 /// Where a rank stands in the group's collectives.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Status {
     /// The last one that it began; its sequence is 0 if there is none.
     pub(crate) call: Signature,
     pub(crate) completed: u64,
+    /// A call that it is in, perhaps in another group.
+    pub(crate) pending: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -57,6 +57,15 @@ pub(crate) enum Entrance {
     Parent(SocketAddr),
 }
 
+/// Describes the calls that this rank is in, in all its groups.
+struct PendingCalls(Box<dyn Fn() -> Vec<String> + Send + Sync>);
+
+impl std::fmt::Debug for PendingCalls {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0().fmt(f)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Control {
     pub(crate) rank: usize,
@@ -64,6 +73,7 @@ pub(crate) struct Control {
     pub(crate) session: String,
     members: Arc<[usize]>,
     world_failure: FailureWatch,
+    pending_calls: PendingCalls,
     roster: OnceLock<Vec<Member>>,
     failure: OnceLock<Error>,
     /// The last collective begun, and how many have been completed.
@@ -100,6 +110,7 @@ impl Membership {
             session,
             members: request.members.clone(),
             world_failure: request.world_failure.clone(),
+            pending_calls: PendingCalls(Box::new(request.pending_calls())),
             roster: OnceLock::new(),
             failure: OnceLock::new(),
             call: Default::default(),
@@ -209,7 +220,8 @@ impl Control {
     /// It can mix two calls only while the rank is moving on, and is then read again.
     fn status(&self) -> Status {
         let call = Signature::from_words(self.call.each_ref().map(|word| word.load(Acquire)));
-        Status { call, completed: self.completed.load(Relaxed) }
+        let completed = self.completed.load(Relaxed);
+        Status { call, completed, pending: self.pending_calls.0().into_iter().next() }
     }
 
     fn leave(&self, state: &mut State) {

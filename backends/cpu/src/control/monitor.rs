@@ -41,7 +41,7 @@ impl State {
 impl Control {
     pub(super) fn monitor(&self, mut poll: Poll) {
         let mut events = Events::with_capacity(64);
-        let mut timeout = None;
+        let (mut timeout, mut has_reported) = (None, false);
         loop {
             let polled = poll.poll(&mut events, timeout);
             let mut state = lock(&self.state);
@@ -63,6 +63,10 @@ impl Control {
             }
             drop(state);
             self.wake();
+            if let Some(failure) = self.failure.get().filter(|_| !has_reported) {
+                self.world_failure.report(failure);
+                has_reported = true;
+            }
         }
     }
 
@@ -118,9 +122,9 @@ impl Control {
             Message::Ready => drop(state.ready.insert(peer)),
             Message::Dial(lane) if peer < self.rank => self.reach_locked(state, peer, lane),
             Message::Failed(error) => self.fail_locked(state, &error),
-            Message::Status { rank, version, status } if rank < self.size() => {
+            Message::Status { rank, version, ref status } if rank < self.size() => {
                 if state.statuses.get(&rank).is_none_or(|&(known, _)| known < version) {
-                    state.statuses.insert(rank, (version, status));
+                    state.statuses.insert(rank, (version, status.clone()));
                     state.switchboard.tell(&message, others);
                 }
             }
@@ -163,10 +167,10 @@ impl Control {
     pub(super) fn share_status(&self, state: &mut State) {
         let (rank, status) = (self.rank, self.status());
         let version = match state.statuses.get(&rank) {
-            Some(&(_, shared)) if shared == status => return,
+            Some((_, shared)) if *shared == status => return,
             shared => shared.map_or(0, |(version, _)| version.wrapping_add(1)),
         };
-        state.statuses.insert(rank, (version, status));
+        state.statuses.insert(rank, (version, status.clone()));
         state.switchboard.tell(&Message::Status { rank, version, status }, |_| true);
     }
 

@@ -16,6 +16,7 @@ pub use op::Op;
 pub use signature::{Signature, disagreement, name_ranks};
 
 pub use crate::buffer::RawBuf;
+use crate::flight::Logbook;
 use crate::{Error, GroupOptions, Result, RollCall, Store};
 
 /// A way to connect ranks.
@@ -110,9 +111,11 @@ pub struct Connect {
     /// For a device backend: the failure of the same group's host communicator, which is the
     /// first to notice a dead peer. Reporting a failure to it tells the other ranks.
     pub host_failure: FailureWatch,
-    /// The first failure that this rank saw in any group of its world. A rank that leaves can
-    /// pass it on, so that its peers blame the cause and not the messenger.
+    /// The first failure that this rank saw, in any group of its world, since its last call in
+    /// this one. A rank that leaves can pass it on, so that its peers blame the cause and not the
+    /// messenger. Reporting this group's failure to it writes the flight record at once.
     pub world_failure: FailureWatch,
+    pub(crate) logbook: Option<Arc<Logbook>>,
 }
 
 impl Connect {
@@ -124,8 +127,23 @@ impl Connect {
         store: Arc<dyn Store>,
         options: GroupOptions,
     ) -> Self {
-        let (host_failure, world_failure) = Default::default();
-        Self { name: name.into(), rank, members, store, options, host_failure, world_failure }
+        let (name, (host_failure, world_failure, logbook)) = (name.into(), Default::default());
+        Self { name, rank, members, store, options, host_failure, world_failure, logbook }
+    }
+
+    /// Why the group will never form, if a member has given up or the parent group has failed.
+    ///
+    /// Waits on [`store`](Self::store) end with this by themselves; other waits should ask now
+    /// and then.
+    pub fn setback(&self) -> Option<Error> {
+        let ended = self.store.get("never set", Duration::ZERO).err();
+        ended.filter(|error| error.peer().is_some())
+    }
+
+    /// A function that describes the calls this rank is in, in any group of its world.
+    pub fn pending_calls(&self) -> impl Fn() -> Vec<String> + Send + Sync + use<> {
+        let logbook = self.logbook.clone();
+        move || logbook.iter().flat_map(|logbook| logbook.pending_calls()).collect()
     }
 
     /// A roll call of the members, on [`store`](Self::store).
@@ -199,6 +217,12 @@ pub unsafe trait Communicator: Debug + Send + Sync {
 
     /// The failure that has ended this communicator, even if no call has met it yet.
     fn failure(&self) -> Option<Error>;
+
+    /// The error for waiting on `rank`, if it is known to have left the group without failing it.
+    fn departure(&self, rank: usize) -> Option<Error> {
+        let _ = rank;
+        None
+    }
 
     /// How long calls have waited for other ranks so far, if the backend knows.
     fn waited(&self) -> Duration {

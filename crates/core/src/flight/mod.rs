@@ -1,6 +1,7 @@
 //! Flight records: each rank's last calls, and where the ranks parted ways.
 
 mod diagnose;
+mod logbook;
 mod recorder;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use diagnose::diagnose;
+pub(crate) use logbook::Logbook;
 pub(crate) use recorder::Recorder;
 use serde::{Deserialize, Serialize};
 
@@ -62,12 +64,12 @@ enum State {
 }
 
 impl FlightRecord {
-    pub(crate) fn take(world: &str, rank: usize, host: &str, recorders: &[Arc<Recorder>]) -> Self {
+    fn take(world: &str, rank: usize, host: &str, recorders: &[Arc<Recorder>]) -> Self {
         let groups = recorders.iter().map(|recorder| GroupRecord {
             id: recorder.id.clone(),
             name: recorder.name.clone(),
             members: recorder.members.to_vec(),
-            failure: recorder.failure.get().map(Error::to_string),
+            failure: recorder.failure.get().or(recorder.overheard.get()).map(Error::to_string),
             calls: recorder.snapshot(),
         });
         let (world, host, pid) = (world.to_owned(), host.to_owned(), std::process::id());

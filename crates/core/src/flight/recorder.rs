@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::{CallRecord, State};
 use crate::backend::{Op, Signature};
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Device, Error, ErrorKind, Result, lock};
 
 const CALLS_KEPT: u64 = 64;
 const STATES: [State; 4] = [State::Started, State::Done, State::Failed, State::Refused];
@@ -30,6 +30,10 @@ pub(crate) struct Recorder {
     pub(crate) name: String,
     pub(crate) members: Arc<[usize]>,
     pub(crate) failure: OnceLock<Error>,
+    /// The failure as the backend told of it, before any call met it.
+    pub(super) overheard: OnceLock<Error>,
+    /// A failure in any group, and how many calls had begun in this one by then.
+    excuse: Mutex<Option<(u64, Error)>>,
     calls: AtomicU64,
     bytes: AtomicU64,
     entries: [Entry; CALLS_KEPT as usize],
@@ -37,9 +41,9 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     pub(crate) fn new(id: String, name: String, members: Arc<[usize]>) -> Self {
-        let (failure, calls, bytes) = Default::default();
+        let (failure, overheard, excuse, calls, bytes) = Default::default();
         let entries = std::array::from_fn(|_| Entry::default());
-        Self { id, name, members, failure, calls, bytes, entries }
+        Self { id, name, members, failure, overheard, excuse, calls, bytes, entries }
     }
 
     pub(crate) fn calls(&self) -> u64 {
@@ -48,6 +52,17 @@ impl Recorder {
 
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
+    }
+
+    /// Why this rank would leave the group now. A failure that it has carried on from is no reason.
+    pub(crate) fn excuse(&self) -> Option<Error> {
+        lock(&self.excuse).clone().filter(|(calls, _)| *calls == self.calls()).map(|(_, it)| it)
+    }
+
+    pub(super) fn offer_excuse(&self, error: &Error) {
+        if self.excuse().is_none() {
+            *lock(&self.excuse) = Some((self.calls(), error.clone()));
+        }
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::order::Order;
+use super::shrink::Lineage;
 use super::validate::{self, refusal};
 use super::world::World;
 use crate::backend::{Communicator, Context, Op, RawBuf, SharedMemory, Signature, disagreement};
@@ -29,7 +30,8 @@ pub(super) struct Engine {
     /// How many collectives have begun. Whoever runs one holds this lock.
     pub(super) host_collectives: Mutex<u64>,
     pub(super) device_collectives: Mutex<u64>,
-    pub(super) shrinks: Mutex<u64>,
+    /// `None` once the group has been shrunk.
+    pub(super) lineage: Mutex<Option<Lineage>>,
     pub(super) device: Option<Box<dyn Communicator>>,
     pub(super) host: Arc<dyn Communicator>,
     /// Last, so that peers see this rank leave before a store hosted here waits for them.
@@ -233,7 +235,7 @@ impl Engine {
         if self.recorder.failure.set(error.clone()).is_ok() {
             self.host.abort(&error);
             self.device.iter().for_each(|device| device.abort(&error));
-            self.world.report(&error);
+            self.world.logbook.report(Some(&self.recorder), &error);
         }
         self.recorder.failure.get().cloned().unwrap_or(error)
     }
@@ -251,12 +253,8 @@ impl Engine {
 }
 
 impl Drop for Engine {
-    /// The rank at fault may never have met the failure in a call, yet its record matters most.
+    /// Not every backend reports a failure that no call has met.
     fn drop(&mut self) {
-        if let Some(error) = self.failure()
-            && self.recorder.failure.set(error).is_ok()
-        {
-            self.world.write_flight_record();
-        }
+        self.failure().inspect(|error| self.world.logbook.overhear(&self.recorder, error));
     }
 }

@@ -1,11 +1,13 @@
-//! Forming groups: the world, subgroups, splits, and the survivors of a failure.
+//! Forming groups: the world, subgroups and splits.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Group;
 use super::engine::Engine;
+use super::setback::{self, UntilFailure};
+use super::shrink::Lineage;
 use super::solo::Solo;
 use super::validate::refusal;
 use super::world::World;
@@ -13,36 +15,32 @@ use crate::auth::digest;
 use crate::backend::{
     Backend, Backends, Communicator, Connect, Derivation, FailureWatch, disagreement,
 };
-use crate::flight::Recorder;
-use crate::rollcall::{decode, encode};
-use crate::{Error, ErrorKind, GroupOptions, PrefixStore, Result, RollCall, Store, lock};
+use crate::flight::{Logbook, Recorder};
+use crate::rollcall::encode;
+use crate::{Error, ErrorKind, GroupOptions, PrefixStore, Result, RollCall, Store};
 
 const WORLD: &str = "world";
 const MOST_RANKS: usize = 1 << 20;
 
 /// A group that is about to be formed.
-struct Founding<'a> {
-    name: &'a str,
-    members: Arc<[usize]>,
-    rank: usize,
-    store: Arc<dyn Store>,
-    origin: Option<(&'a Engine, Derivation<'a>)>,
+pub(super) struct Founding<'a> {
+    pub(super) name: &'a str,
+    pub(super) members: Arc<[usize]>,
+    pub(super) rank: usize,
+    pub(super) store: Arc<dyn Store>,
+    pub(super) origin: Option<(&'a Engine, Derivation<'a>)>,
+    /// How long each step may wait for the other members.
+    pub(super) wait: Duration,
+    pub(super) parent_failure: FailureWatch,
 }
 
 impl Founding<'_> {
     /// Waits for all members, compares their settings, and returns the group's unique id.
-    fn meet(&self, backends: &Backends, options: &GroupOptions, wait: Duration) -> Result<String> {
-        let key = digest(encode(&(self.name, &*self.members))?);
-        let store = PrefixStore::new(format!("{:x}", u128::from_le_bytes(key)), self.store.clone());
-        self.meet_on(&store, backends, options, wait)
-    }
-
-    fn meet_on(
+    pub(super) fn meet(
         &self,
-        store: &dyn Store,
+        place: &dyn Store,
         backends: &Backends,
         options: &GroupOptions,
-        wait: Duration,
     ) -> Result<String> {
         let settings = format!(
             "backend {}, device backend {}, deterministic {}, check_device_calls {}",
@@ -51,12 +49,14 @@ impl Founding<'_> {
             options.deterministic,
             options.check_device_calls,
         );
-        let roll_call = RollCall::new(store, self.rank, self.members.len(), &options.host, wait);
+        let roll_call =
+            RollCall::new(place, self.rank, self.members.len(), &options.host, self.wait);
         let met = roll_call.with_global_ranks(&self.members).run(settings, |cards| {
             let settings = cards.iter().map(|(process, settings)| (process.rank, settings));
             disagreement("configuration", settings).map_or(Ok(vec![(); cards.len()]), Err)
         });
-        met.map(|(id, ())| id).map_err(|error| self.explain(error))
+        met.map(|(id, ())| id)
+            .map_err(|error| self.explain(setback::trace(error, &self.parent_failure)))
     }
 
     fn explain(&self, error: Error) -> Error {
@@ -67,15 +67,22 @@ impl Founding<'_> {
     }
 
     fn connect(self, id: String, world: Arc<World>, timeout: Duration) -> Result<Group> {
-        let first_failure = Arc::clone(&world.first_failure);
-        let request = |side: &str, host_failure| {
-            let store = Arc::new(PrefixStore::new(format!("{id}/{side}"), self.store.clone()));
-            let (members, options) = (self.members.clone(), world.options.clone());
-            let first_failure = first_failure.clone();
+        let recorder = Arc::new(Recorder::new(id.clone(), self.name.into(), self.members.clone()));
+        world.logbook.adopt(&recorder);
+        let store: Arc<dyn Store> = Arc::new(PrefixStore::new(&id, self.store.clone()));
+        let setback = setback::watch(store.clone(), self.parent_failure.clone());
+        let request = |side: &str, host_failure: FailureWatch| {
+            let (host, setback) = (host_failure.clone(), setback.clone());
+            let watch = FailureWatch::new(move || host.get().or_else(|| setback.get()));
+            let store = Arc::new(PrefixStore::new(side, store.clone()));
+            let store = Arc::new(UntilFailure { store, watch });
+            let timeout = world.options.timeout.min(self.wait);
+            let options = GroupOptions { timeout, ..world.options.clone() };
             Connect {
                 host_failure,
-                world_failure: FailureWatch::new(move || first_failure.get().cloned()),
-                ..Connect::new(self.name, self.rank, members, store, options)
+                world_failure: world.logbook.watch(&recorder),
+                logbook: Some(world.logbook.clone()),
+                ..Connect::new(self.name, self.rank, self.members.clone(), store, options)
             }
         };
         let open = |backend: &dyn Backend, parent: Option<&dyn Communicator>, request: Connect| {
@@ -83,8 +90,10 @@ impl Founding<'_> {
                 Some((parent, (_, how))) => parent.derive(how, &request),
                 None => Ok(None),
             };
-            let connected = derived.transpose().unwrap_or_else(|| backend.connect(&request));
-            connected.map_err(|error| self.explain(error))
+            derived.transpose().unwrap_or_else(|| backend.connect(&request)).map_err(|error| {
+                let error = setback::trace(error, &setback);
+                self.explain(setback::share(&*store, world.global_rank, error))
+            })
         };
         let parent = self.origin.map(|(parent, _)| parent);
         let host: Arc<dyn Communicator> = if self.members.len() == 1 {
@@ -94,40 +103,42 @@ impl Founding<'_> {
             open(&*world.backends.host, parent.map(|parent| &*parent.host), request)?.into()
         };
         let device = world.backends.device.as_deref().map(|backend| {
-            let mut request = request("device", watch_over(&host));
-            let watch = request.host_failure.clone();
-            request.store = Arc::new(UntilFailure { store: request.store, watch });
+            let request = request("device", watch_over(&host));
             open(backend, parent.and_then(|parent| parent.device.as_deref()), request)
                 .inspect_err(|error| host.abort(error))
         });
         let device = device.transpose()?;
-        let recorder = Arc::new(Recorder::new(id.clone(), self.name.into(), self.members.clone()));
-        world.adopt(&recorder);
         tracing::debug!(group = self.name, rank = self.rank, size = self.members.len(), "formed");
-        let engine = Engine {
+        let engine = Arc::new(Engine {
             rank: self.rank,
             recorder,
             order: Arc::default(),
             host_collectives: Mutex::new(0),
             device_collectives: Mutex::new(0),
-            shrinks: Mutex::new(0),
+            lineage: Mutex::new(Some(Lineage { ancestor: id, round: 0 })),
             device,
             host,
             world,
-        };
-        Ok(Group { engine: Arc::new(engine), timeout })
+        });
+        engine.world.adopt(&engine);
+        Ok(Group { engine, timeout })
     }
 
     /// Connects the members as a new world, which knows nothing of any earlier failure.
-    fn found_world(self, id: String, backends: Backends, options: GroupOptions) -> Result<Group> {
-        let timeout = options.timeout;
+    pub(super) fn found_world(
+        self,
+        id: String,
+        backends: Backends,
+        options: GroupOptions,
+    ) -> Result<Group> {
+        let (timeout, global_rank) = (options.timeout, self.members[self.rank]);
         let world = World {
+            logbook: Arc::new(Logbook::new(&id, global_rank, &options)),
             id: id.clone(),
-            global_rank: self.members[self.rank],
+            global_rank,
             backends,
             options,
-            first_failure: Arc::default(),
-            recorders: Mutex::default(),
+            engines: Mutex::default(),
             store: self.store.clone(),
         };
         self.connect(id, Arc::new(world), timeout)
@@ -152,9 +163,16 @@ impl Group {
         }
         // Not keyed by the members, so that ranks which disagree on the size still meet.
         let meeting = PrefixStore::new(WORLD, store.clone());
-        let members = (0..size).collect();
-        let founding = Founding { name: WORLD, members, rank, store, origin: None };
-        let id = founding.meet_on(&meeting, &backends, &options, options.timeout)?;
+        let founding = Founding {
+            name: WORLD,
+            members: (0..size).collect(),
+            rank,
+            store,
+            origin: None,
+            wait: options.timeout,
+            parent_failure: FailureWatch::default(),
+        };
+        let id = founding.meet(&meeting, &backends, &options)?;
         founding.found_world(id, backends, options)
     }
 
@@ -183,21 +201,29 @@ impl Group {
             refusal(format_args!("cannot form group {name}: {}", error.message()))
         })?;
         if let Some(failure) = self.failure() {
-            return Err(failure);
+            return Err(self.engine.poison(failure));
         }
-        let world = &self.engine.world;
-        let store = Arc::new(PrefixStore::new(&world.id, world.store.clone()));
-        let parent = Arc::downgrade(&self.engine);
-        let watch = FailureWatch::new(move || parent.upgrade()?.failure());
+        let (world, parent) = (&self.engine.world, Arc::downgrade(&self.engine));
         let founding = Founding {
             name,
             members: ranks.iter().map(|&rank| self.members()[rank]).collect(),
             rank,
-            store: Arc::new(UntilFailure { store, watch }),
+            store: Arc::new(PrefixStore::new(&world.id, world.store.clone())),
             origin: how.map(|how| (&*self.engine, how)),
+            wait: self.timeout,
+            parent_failure: FailureWatch::new(move || parent.upgrade()?.failure()),
         };
-        let id = founding.meet(&world.backends, &world.options, self.timeout)?;
-        founding.connect(id, world.clone(), self.timeout)
+        // Only while meeting: later, a member that has its new group may rightly drop this one.
+        let (parent, awaited) = (self.engine.clone(), ranks.to_vec());
+        let watch = FailureWatch::new(move || {
+            parent.failure().or_else(|| awaited.iter().find_map(|&it| parent.host.departure(it)))
+        });
+        let key = u128::from_le_bytes(digest(encode(&(name, &*founding.members))?));
+        let store = Arc::new(PrefixStore::new(format!("{key:x}"), founding.store.clone()));
+        founding
+            .meet(&UntilFailure { store, watch }, &world.backends, &world.options)
+            .and_then(|id| founding.connect(id, world.clone(), self.timeout))
+            .inspect_err(|error| world.logbook.report(None, error))
     }
 
     fn place_in(&self, ranks: &[usize]) -> Result<usize> {
@@ -215,104 +241,10 @@ impl Group {
             refusal(format_args!("rank {} is not listed; only members make this call", self.rank()))
         })
     }
-
-    /// After a failure, forms a new group of the ranks that are left, in their old order.
-    ///
-    /// Every survivor makes this call, and all get the same members. A rank that is known to be
-    /// dead is not waited for; one that does not call within `wait` is left out, and gets an
-    /// error if it comes later. This group is aborted, and the store must still be running.
-    /// Global ranks keep their numbers.
-    pub fn shrink(&self, wait: Duration) -> Result<Self> {
-        self.abort("it is regrouping with the survivors");
-        let world = &self.engine.world;
-        let survivors = self.agree_on_survivors(wait)?;
-        let rank = self.place_in(&survivors).map_err(|_| {
-            let me = self.global_rank();
-            let message = format!("rank {me} came too late: the others have gone on without it");
-            Error::new(ErrorKind::Timeout, message).with_peer(me).with_group(self.name())
-        })?;
-        let lost: Vec<_> = (0..self.size()).filter(|rank| !survivors.contains(rank)).collect();
-        let founding = Founding {
-            name: self.name(),
-            members: survivors.iter().map(|&rank| self.members()[rank]).collect(),
-            rank,
-            store: world.store.clone(),
-            origin: Some((&self.engine, Derivation::Shrink { lost: &lost })),
-        };
-        let id =
-            founding.meet(&world.backends, &world.options, wait.max(Duration::from_secs(5)))?;
-        let group = founding.found_world(id, world.backends.clone(), world.options.clone())?;
-        Ok(group.with_timeout(self.timeout))
-    }
-
-    /// Each rank draws up a list of who has reported, and the first list in the store counts.
-    fn agree_on_survivors(&self, wait: Duration) -> Result<Vec<usize>> {
-        const SLICE: Duration = Duration::from_millis(100);
-        let mut shrinks = lock(&self.engine.shrinks);
-        *shrinks += 1;
-        let prefix = format!("{}/shrink/{shrinks}", self.engine.recorder.id);
-        let store = PrefixStore::new(prefix, self.engine.world.store.clone());
-        let lost = self.failure().filter(|failure| failure.kind() == ErrorKind::PeerLost);
-        let dead = lost.and_then(|failure| self.rank_of(failure.peer()?));
-        store.set(&self.rank().to_string(), b"")?;
-        let started = Instant::now();
-        let mut alive = Vec::new();
-        for rank in (0..self.size()).filter(|&rank| Some(rank) != dead || rank == self.rank()) {
-            loop {
-                let left = wait.saturating_sub(started.elapsed());
-                match store.get(&rank.to_string(), left.min(SLICE)) {
-                    Ok(_) => break alive.push(rank),
-                    Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
-                    Err(_) if left.is_zero() || store.try_get("list")?.is_some() => break,
-                    Err(_) => {}
-                }
-            }
-        }
-        decode(&store.compare_set("list", b"", &encode(&alive)?)?.unwrap_or_default())
-    }
 }
 
 fn watch_over(host: &Arc<dyn Communicator>) -> FailureWatch {
     let (asked, told) = (Arc::downgrade(host), Arc::downgrade(host));
     FailureWatch::new(move || asked.upgrade()?.failure())
         .with_report(move |cause| told.upgrade().iter().for_each(|host| host.abort(cause)))
-}
-
-/// A store whose waits end when a group fails, since the rank they wait for may be the cause.
-#[derive(Debug)]
-struct UntilFailure {
-    store: Arc<dyn Store>,
-    watch: FailureWatch,
-}
-
-impl Store for UntilFailure {
-    fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
-        self.store.get(key, timeout).map_err(|error| match self.watch.get() {
-            // A timeout would only make a roll call wait for another slice.
-            Some(cause) if cause.kind() == ErrorKind::Timeout => {
-                cause.with_kind(ErrorKind::Aborted)
-            }
-            cause => cause.unwrap_or(error),
-        })
-    }
-
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.store.set(key, value)
-    }
-
-    fn try_get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.store.try_get(key)
-    }
-
-    fn add(&self, key: &str, delta: i64) -> Result<i64> {
-        self.store.add(key, delta)
-    }
-
-    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.store.compare_set(key, expected, desired)
-    }
-
-    fn delete(&self, key: &str) -> Result<bool> {
-        self.store.delete(key)
-    }
 }

@@ -5,7 +5,9 @@ mod engine;
 mod form;
 mod nonblocking;
 mod order;
+mod setback;
 mod shared;
+mod shrink;
 mod solo;
 mod validate;
 mod values;
@@ -140,9 +142,9 @@ impl Group {
         Stats { calls: recorder.calls(), bytes: recorder.bytes(), waited }
     }
 
-    /// This rank's last calls in all live groups of the world. It works while a call is stuck.
+    /// This rank's last calls in the world's live and failed groups. It works while a call is stuck.
     pub fn flight_record(&self) -> FlightRecord {
-        self.engine.world.flight_record()
+        self.engine.world.logbook.record()
     }
 
     #[inline]

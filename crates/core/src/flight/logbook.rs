@@ -1,0 +1,102 @@
+//! What one rank knows of all its groups in a world: their calls, and what has failed.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::{FlightRecord, Recorder, State};
+use crate::backend::FailureWatch;
+use crate::{Error, GroupOptions, lock};
+
+const FAILED_GROUPS_KEPT: usize = 16;
+
+/// It holds no store or communicator, so a backend's own thread may keep it.
+#[derive(Debug)]
+pub(crate) struct Logbook {
+    world: String,
+    rank: usize,
+    host: String,
+    directory: Option<PathBuf>,
+    recorders: Mutex<Vec<Weak<Recorder>>>,
+    /// Kept past their groups, or a later record would replace the one that shows the cause.
+    /// Whoever writes the record holds this lock.
+    failed: Mutex<VecDeque<Arc<Recorder>>>,
+}
+
+impl Logbook {
+    pub(crate) fn new(world: &str, rank: usize, options: &GroupOptions) -> Self {
+        let (host, directory) = (options.host.clone(), options.flight_dir.clone());
+        let (recorders, failed) = Default::default();
+        Self { world: world.to_owned(), rank, host, directory, recorders, failed }
+    }
+
+    pub(crate) fn adopt(&self, recorder: &Arc<Recorder>) {
+        let mut recorders = lock(&self.recorders);
+        recorders.retain(|recorder| recorder.strong_count() > 0);
+        recorders.push(Arc::downgrade(recorder));
+    }
+
+    fn recorders(&self) -> Vec<Arc<Recorder>> {
+        lock(&self.recorders).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn record(&self) -> FlightRecord {
+        FlightRecord::take(&self.world, self.rank, &self.host, &self.recorders())
+    }
+
+    /// The calls that have begun and not ended, with their groups and call sites.
+    pub(crate) fn pending_calls(&self) -> Vec<String> {
+        let mut pending = Vec::new();
+        for group in self.recorders() {
+            let calls = group.snapshot().into_iter().filter(|call| call.state == State::Started);
+            pending.extend(
+                calls.map(|call| format!("{} on group {} at {}", call.call, group.name, call.site)),
+            );
+        }
+        pending
+    }
+
+    /// What the backend of `group` gets as [`world_failure`](crate::backend::Connect).
+    pub(crate) fn watch(self: &Arc<Self>, group: &Arc<Recorder>) -> FailureWatch {
+        let (logbook, asked, told) = (self.clone(), group.clone(), group.clone());
+        FailureWatch::new(move || asked.excuse())
+            .with_report(move |error| logbook.overhear(&told, error))
+    }
+
+    /// Notes a failure that this rank has met: in `group`, or while forming one.
+    pub(crate) fn report(&self, group: Option<&Arc<Recorder>>, error: &Error) {
+        self.note(&mut lock(&self.failed), group, error);
+    }
+
+    /// Notes a failure that no call has met. The rank at fault may never make another call, yet
+    /// its record matters most.
+    pub(crate) fn overhear(&self, group: &Arc<Recorder>, error: &Error) {
+        let error = match error.group() {
+            Some(_) => error.clone(),
+            None => error.clone().with_group(&group.name),
+        };
+        let mut failed = lock(&self.failed);
+        if group.failure.get().is_none() && group.overheard.set(error.clone()).is_ok() {
+            self.note(&mut failed, Some(group), &error);
+        }
+    }
+
+    fn note(
+        &self,
+        failed: &mut VecDeque<Arc<Recorder>>,
+        group: Option<&Arc<Recorder>>,
+        error: &Error,
+    ) {
+        tracing::debug!(rank = self.rank, %error, "a group failed");
+        self.recorders().iter().for_each(|recorder| recorder.offer_excuse(error));
+        if let Some(group) = group.filter(|group| failed.iter().all(|it| it.id != group.id)) {
+            failed.truncate(FAILED_GROUPS_KEPT - 1);
+            failed.push_front(group.clone());
+        }
+        match self.directory.as_ref().map(|directory| self.record().write(directory)) {
+            Some(Ok(path)) => tracing::info!(path = %path.display(), "wrote the flight record"),
+            Some(Err(error)) => tracing::warn!("{error}"),
+            None => {}
+        }
+    }
+}
