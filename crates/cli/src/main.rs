@@ -3,6 +3,7 @@
 mod affinity;
 mod bench;
 mod env;
+mod run;
 mod store;
 mod topology;
 
@@ -25,6 +26,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
+    Run(Box<run::Args>),
     Env(env::Args),
     Topology(topology::Args),
     Affinity(affinity::Args),
@@ -34,6 +36,7 @@ enum Command {
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
+        Command::Run(args) => run::run(*args),
         Command::Env(args) => env::run(args),
         Command::Topology(args) => topology::run(args),
         Command::Affinity(args) => affinity::run(args),

@@ -22,6 +22,12 @@ impl Environment {
         self.raw(name).map(str::trim).filter(|value| !value.is_empty())
     }
 
+    /// A copy that lacks the variables in `names`.
+    #[must_use]
+    pub fn without(&self, names: &[&str]) -> Self {
+        self.0.iter().filter(|(name, _)| !names.contains(&name.as_str())).collect()
+    }
+
     pub(crate) fn raw(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }

@@ -18,6 +18,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     for &(number, unit) in &terms {
         let scale = match unit {
             "" if terms.len() == 1 => 1.0,
+            "us" | "µs" | "usec" => 1e-6,
             "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
             "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
             "m" | "min" | "mins" | "minute" | "minutes" => 60.0,

@@ -1,0 +1,318 @@
+//! `distctl run`: torchrun's flags, for any program.
+
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use clap::error::ErrorKind;
+use dist_env::{Endpoint, Environment, Settings};
+use dist_launch::{Launch, Nodes};
+
+use crate::Outcome;
+
+/// torchrun's port for `--rdzv-endpoint`.
+const ENDPOINT_PORT: u16 = 29400;
+
+/// torchrun's flags that have no counterpart here.
+const UNSUPPORTED: &[&str] = &[
+    "duplicate-stderr-filters",
+    "duplicate-stdout-filters",
+    "event-log-handler",
+    "local-addr",
+    "local-ranks-filter",
+    "logs-specs",
+    "module",
+    "monitor-interval",
+    "numa-binding",
+    "rdzv-conf",
+    "redirects",
+    "role",
+    "run-path",
+    "signals-to-handle",
+    "start-method",
+    "virtual-local-rank",
+];
+
+const EXAMPLES: &str = "\
+Flags may also be spelt with underscores, as in --nproc_per_node.
+
+Examples:
+  distctl run -n 4 ./train --steps 100
+  distctl run -n gpu --nnodes 2 --node-rank 0 --master-addr node0 ./train
+  srun --ntasks-per-node=1 distctl run -n gpu --max-restarts 3 python3 train.py";
+
+/// Start this node's ranks of any program, and stop them all if one fails.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// Ranks on this node: a number, gpu, cpu, or auto (gpu if there is one)
+    #[arg(short, long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", value_name = "N")]
+    #[arg(default_value = "1", value_parser = parse_nproc)]
+    nproc_per_node: Nproc,
+    /// Nodes in the job [default: the scheduler's, or 1]
+    #[arg(long, env = "PET_NNODES", value_name = "K", value_parser = parse_nnodes)]
+    nnodes: Option<usize>,
+    /// This node's index [default: the scheduler's]
+    #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "I", value_parser = number::<usize>)]
+    node_rank: Option<usize>,
+    /// Node 0's name or address
+    #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", value_name = "HOST", value_parser = parse_host)]
+    master_addr: Option<String>,
+    /// The store's port [default: a free one on one node, else the scheduler's or 29500]
+    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT", value_parser = number::<u16>)]
+    master_port: Option<u16>,
+    /// Run on this node alone, on a free port, whatever started the launcher
+    #[arg(long, env = "PET_STANDALONE", value_parser = BoolishValueParser::new())]
+    standalone: bool,
+    /// Meet at one of the nodes, and number the others as they arrive
+    #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", value_name = "HOST[:PORT]")]
+    #[arg(value_parser = |text: &str| Endpoint::parse(text, Some(ENDPOINT_PORT)))]
+    rdzv_endpoint: Option<Endpoint>,
+    /// The job's id, the same on every node
+    #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", value_name = "ID")]
+    rdzv_id: Option<String>,
+    /// How nodes are numbered: c10d on arrival, static by --node-rank
+    #[arg(
+        long,
+        alias = "rdzv_backend",
+        env = "PET_RDZV_BACKEND",
+        value_name = "KIND",
+        ignore_case = true
+    )]
+    rdzv_backend: Option<Numbering>,
+    /// Start a failed job again up to this many times
+    #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "R")]
+    #[arg(default_value = "0", value_parser = number::<usize>)]
+    max_restarts: usize,
+    /// Let this many ranks of the node fail while the others go on
+    #[arg(long, alias = "max_failures", value_name = "N", default_value = "0")]
+    max_failures: usize,
+    /// Time between TERM and KILL when ranks are stopped
+    #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "TIME")]
+    #[arg(default_value = "10s", value_parser = dist_env::parse_duration)]
+    shutdown_timeout: Duration,
+    /// Also write each rank's output to files under this directory
+    #[arg(long, alias = "log_dir", env = "PET_LOG_DIR", value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+    /// Tag lines with their rank: 1 standard output, 2 standard error, 3 both
+    #[arg(short, long, env = "PET_TEE", value_name = "0-3", default_value = "0", value_parser = parse_tee)]
+    tee: u8,
+    /// Give the ranks the launcher's own output streams, for prompts and debuggers
+    #[arg(long, alias = "raw_output", conflicts_with_all = ["tee", "log_dir"])]
+    raw_output: bool,
+    /// Pin each rank to cores of its own, near its GPU if it has one
+    #[arg(long)]
+    pin: bool,
+    /// With DIST_TOKEN set, admit PyTorch workers on other nodes, to keys of their own
+    #[arg(long, alias = "admit_remote_pytorch")]
+    admit_remote_pytorch: bool,
+    /// Never run a .py file through python3
+    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", value_parser = BoolishValueParser::new())]
+    no_python: bool,
+    #[command(flatten)]
+    _unsupported: Unsupported,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Numbering {
+    C10d,
+    Static,
+}
+
+#[derive(Clone, Copy)]
+enum Nproc {
+    Exactly(usize),
+    Gpu,
+    Cpu,
+    Auto,
+}
+
+fn number<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
+    text.trim().parse()
+}
+
+fn parse_nproc(text: &str) -> Result<Nproc, &'static str> {
+    match (text.trim().to_lowercase().as_str(), number(text)) {
+        ("gpu", _) => Ok(Nproc::Gpu),
+        ("cpu", _) => Ok(Nproc::Cpu),
+        ("auto", _) => Ok(Nproc::Auto),
+        (_, Ok(count @ 1..)) => Ok(Nproc::Exactly(count)),
+        _ => Err("give a number from 1, or gpu, cpu or auto"),
+    }
+}
+
+fn parse_nnodes(text: &str) -> Result<usize, &'static str> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    match (number(least), number(most)) {
+        (Ok(least @ 1..), Ok::<usize, _>(most)) if least == most => Ok(least),
+        (Ok(1..), Ok(_)) => Err("elastic jobs are not supported; give one number"),
+        _ => Err("give a number from 1"),
+    }
+}
+
+fn parse_host(text: &str) -> Result<String, &'static str> {
+    match Endpoint::parse(text, Some(0)) {
+        Ok(Endpoint { host, port: 0 }) => Ok(host),
+        _ => Err("give a host name or an IP address, and the port in --master-port"),
+    }
+}
+
+fn parse_tee(text: &str) -> Result<u8, &'static str> {
+    number(text)
+        .ok()
+        .filter(|streams| *streams <= 3)
+        .ok_or("give 0, 1, 2 or 3, for all ranks alike")
+}
+
+/// Hidden flags that fail by name, and so do their `PET_*` variables.
+struct Unsupported;
+
+impl clap::Args for Unsupported {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let flag = |name: &&'static str| {
+            let flag = clap::Arg::new(*name).long(*name).hide(true);
+            let flag = flag.aliases(name.contains('-').then(|| &*name.replace('-', "_").leak()));
+            let flag =
+                flag.env(&*variable_of(name).leak()).num_args(0..=1).default_missing_value("");
+            if matches!(*name, "module" | "redirects") {
+                flag.short(name.chars().next())
+            } else {
+                flag
+            }
+        };
+        let refuse =
+            |_: &str| Err::<String, _>("distctl run does not support this flag of torchrun");
+        command.args(UNSUPPORTED.iter().map(|name| flag(name).value_parser(refuse)))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Unsupported {
+    fn from_arg_matches(_: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self)
+    }
+
+    fn update_from_arg_matches(&mut self, _: &clap::ArgMatches) -> Result<(), clap::Error> {
+        Ok(())
+    }
+}
+
+fn variable_of(flag: &str) -> String {
+    format!("PET_{}", flag.replace('-', "_").to_uppercase())
+}
+
+pub(crate) fn run(args: Args) -> Outcome {
+    let env = Environment::current();
+    let settings = Settings::load(&env)?;
+    let mut launch = Launch::new(args.nproc()?);
+    launch.nodes = args.nodes();
+    if !args.standalone {
+        launch.nodes = launch.nodes.with_scheduler(&env, &settings)?;
+    }
+    launch.settings = Some(settings);
+    launch.max_restarts = args.max_restarts;
+    launch.max_failures = args.max_failures;
+    launch.grace = args.shutdown_timeout;
+    launch.forward_signals = true;
+    launch.admit_remote_pytorch = args.admit_remote_pytorch;
+    launch.output.raw = args.raw_output;
+    launch.output.tag_stdout = args.tee & 1 != 0;
+    launch.output.tag_stderr = args.tee & 2 != 0;
+    launch.output.log_dir = args.log_dir.clone();
+
+    let placements = if args.pin { placements(launch.nproc) } else { Vec::new() };
+    let outcome = launch.run(|local_rank| {
+        let mut command = args.command(&env);
+        if let Some(placement) = placements.get(local_rank) {
+            placement.apply_to_command(&mut command);
+        }
+        command
+    })?;
+    if !outcome.success() {
+        // The reader of standard error may be gone, and the status matters more.
+        let _ = std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("distctl: {outcome}\n").as_bytes(),
+        );
+    }
+    Ok(outcome.exit_code().into())
+}
+
+impl Args {
+    fn nproc(&self) -> Result<usize, String> {
+        let gpus = || match dist_device::visible().map(|gpus| gpus.len()) {
+            Ok(0) => Err("--nproc-per-node is gpu, but no GPU is visible".to_owned()),
+            count => count.map_err(|why| format!("--nproc-per-node is gpu, but {why}")),
+        };
+        let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
+        match self.nproc_per_node {
+            Nproc::Exactly(count) => Ok(count),
+            Nproc::Gpu => gpus(),
+            Nproc::Cpu => Ok(cpus()),
+            Nproc::Auto => Ok(gpus().unwrap_or_else(|_| cpus())),
+        }
+    }
+
+    fn nodes(&self) -> Nodes {
+        let mut nodes = Nodes::default();
+        nodes.job_id = self.rdzv_id.clone();
+        if self.standalone {
+            if let Some(count @ 2..) = self.nnodes {
+                let message = format!("--standalone is for one node, but --nnodes is {count}\n");
+                clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+            }
+            return nodes;
+        }
+        (nodes.count, nodes.rank) = (self.nnodes, self.node_rank);
+        (nodes.master_addr, nodes.master_port) = match self.rdzv_endpoint.clone() {
+            Some(Endpoint { host, port }) => (Some(host), Some(port)),
+            None => (self.master_addr.clone(), self.master_port),
+        };
+        nodes.rank_on_arrival = match self.rdzv_backend {
+            Some(numbering) => numbering == Numbering::C10d,
+            None => self.rdzv_endpoint.is_some() && self.node_rank.is_none(),
+        };
+        nodes
+    }
+
+    /// As under torchrun, a Python script needs no interpreter in front of it.
+    fn command(&self, env: &Environment) -> Command {
+        let program = Path::new(&self.command[0]);
+        let is_plain_file = program.metadata().is_ok_and(|file| {
+            file.permissions().mode() & 0o111 == 0 || program.parent() == Some(Path::new(""))
+        });
+        let is_script =
+            !self.no_python && program.extension().is_some_and(|it| it == "py") && is_plain_file;
+        let mut command = Command::new(if is_script {
+            Path::new(env.get("PYTHON_EXEC").unwrap_or("python3"))
+        } else {
+            program
+        });
+        command.args(&self.command[usize::from(!is_script)..]);
+        command
+    }
+}
+
+fn placements(nproc: usize) -> Vec<dist_affinity::Placement> {
+    let gpus = dist_device::visible().ok();
+    let device = |local_rank| {
+        let gpus = gpus.as_ref()?;
+        gpus[gpus.ordinal_for(local_rank).ok()?].pci_id().parse().ok()
+    };
+    let placements = dist_affinity::plan_here(&(0..nproc).map(device).collect::<Vec<_>>());
+    for (local_rank, placement) in placements.iter().enumerate() {
+        if let Some(why) = placement.skipped() {
+            tracing::warn!("local rank {local_rank} is not pinned: {why}");
+        }
+    }
+    placements
+}
