@@ -3,7 +3,7 @@
 //! [`init`] serves a program that runs alone, or under `distctl run`, torchrun, `mpirun` or
 //! `srun`. [`Init`] takes explicit values instead.
 //!
-//! ```no_run
+//! ```
 //! use dist_runtime::ReduceOp;
 //!
 //! let world = dist_runtime::init()?;
@@ -13,18 +13,24 @@
 //! # Ok::<(), dist_runtime::Error>(())
 //! ```
 
+#[macro_use]
+mod forward;
+
 mod init;
 mod job;
 mod meet;
 mod registry;
+mod spawn;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use dist_core::*;
 pub use dist_env::{Endpoint, Environment, Identity, Launcher, Settings};
+pub use dist_launch::Nodes;
 pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::{BACKEND_NAMES, find_backend};
+pub use spawn::{Spawn, serve_spawned, spawn, spawn_threads};
 
 /// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,6 +1,8 @@
 //! The rendezvous and `spawn`, on real sockets, files and processes.
 
 mod rendezvous;
+#[cfg(feature = "cpu")]
+mod spawn;
 
 #[track_caller]
 fn assert_says(error: &dist_runtime::Error, words: &[&str]) {
