@@ -7,7 +7,7 @@ use dist_core::{Backends, Device, Error, ErrorKind, Group, Result, Store};
 use dist_env::{Environment, Identity, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::registry::{Choice, find_backend};
+use crate::registry::{Choice, Memory, find_for};
 use crate::{Job, World, config_error, meet};
 
 /// Joins the job that launched this process, or makes a world of one if none did.
@@ -122,7 +122,8 @@ impl Init {
     pub fn join(self) -> Result<Job> {
         let env = self.variables();
         let settings = self.settings_in(&env)?;
-        let me = Identity::resolve(&env, &settings, self.rank, self.world_size)?;
+        let me = Identity::resolve(&env, &settings, self.rank, self.world_size)
+            .or_else(|unknown| meet::identity_from_mpi(&env, &settings).unwrap_or(Err(unknown)))?;
         log_if_asked(&settings);
         meet::join(&env, settings, &me, self.store)
     }
@@ -135,9 +136,11 @@ impl Init {
             Some(backends) => (backends, false),
             None => {
                 let choice = Choice::parse(settings.get("backend").unwrap_or("cpu"))?;
-                let host = Backends::new(find_backend(choice.host, &settings)?);
+                let host = Backends::new(find_for(Memory::Host, choice.host, &settings)?);
                 match choice.device {
-                    Some(name) => (host.with_device(find_backend(name, &settings)?), true),
+                    Some(name) => {
+                        (host.with_device(find_for(Memory::Device, name, &settings)?), true)
+                    }
                     None if self.device.is_some_and(|device| device != Device::Host) => {
                         return Err(config_error(format!(
                             "the backend {} has no devices; choose nccl or give no device",

@@ -19,8 +19,11 @@ mod forward;
 mod init;
 mod job;
 mod meet;
+#[cfg(feature = "plugin")]
+mod plugins;
 mod registry;
 mod spawn;
+mod survey;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -31,6 +34,7 @@ pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::{BACKEND_NAMES, find_backend};
 pub use spawn::{Spawn, serve_spawned, spawn, spawn_threads};
+pub use survey::{Finding, survey};
 
 /// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

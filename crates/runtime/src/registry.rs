@@ -11,11 +11,49 @@ use crate::config_error;
 pub const BACKEND_NAMES: &[&str] = &["cpu", "nccl", "mpi"];
 
 /// The backend called `name`, in lower case, or why this build has none.
+///
+/// With feature `plugin`, a name that is not built in is looked for in the `plugin_path` setting,
+/// and one with a `/` is a plugin's file.
 pub fn find_backend(name: &str, settings: &Settings) -> Result<Arc<dyn Backend>> {
-    match canonical(name) {
+    find_for(Memory::Any, name, settings)
+}
+
+/// Whose calls a backend is wanted for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Memory {
+    Host,
+    Device,
+    Any,
+}
+
+pub(crate) fn find_for(
+    memory: Memory,
+    name: &str,
+    settings: &Settings,
+) -> Result<Arc<dyn Backend>> {
+    let name = canonical(name);
+    if let Some(backend) = built_in(name) {
+        return Ok(backend);
+    }
+    #[cfg(feature = "plugin")]
+    return match crate::plugins::locate(name, settings) {
+        Ok(file) => Ok(Arc::new(crate::plugins::load(memory, &file, settings)?)),
+        Err(absent) => Err(not_built_in(name, absent.message())),
+    };
+    #[cfg(not(feature = "plugin"))]
+    {
+        let _ = (memory, settings);
+        Err(not_built_in(name, "loading one takes the cargo feature `plugin`"))
+    }
+}
+
+pub(crate) fn built_in(name: &str) -> Option<Arc<dyn Backend>> {
+    match name {
         #[cfg(feature = "cpu")]
-        "cpu" => Ok(Arc::new(dist_cpu::CpuBackend::new())),
-        name => not_built_in(name, settings),
+        "cpu" => Some(Arc::new(dist_cpu::CpuBackend::new())),
+        #[cfg(feature = "mpi")]
+        "mpi" => Some(Arc::new(dist_mpi::MpiBackend::new())),
+        _ => None,
     }
 }
 
@@ -23,21 +61,21 @@ fn canonical(name: &str) -> &str {
     if matches!(name, "tcp" | "gloo") { "cpu" } else { name }
 }
 
-fn not_built_in(name: &str, _settings: &Settings) -> Result<Arc<dyn Backend>> {
+fn not_built_in(name: &str, no_plugin: &str) -> Error {
     if BACKEND_NAMES.contains(&name) {
         let message = format!(
             "the backend {name} is not built in; turn on the cargo feature `{name}` of \
-             dist-runtime, or `plugin` to load it from DIST_PLUGIN_PATH"
+             dist-runtime or dist-cli, or install its plugin\n  {no_plugin}"
         );
-        return Err(Error::new(ErrorKind::Unavailable, message));
+        return Error::new(ErrorKind::Unavailable, message);
     }
     let known = || BACKEND_NAMES.iter().chain(&["gloo", "tcp"]);
     let near = known().find(|known| strsim::damerau_levenshtein(name, known) <= 1);
-    Err(config_error(format!(
-        "there is no backend {name:?} (DIST_BACKEND); the names are {}{}",
+    config_error(format!(
+        "there is no backend {name:?} (DIST_BACKEND); the names are {}{}\n  nor is it a plugin: {no_plugin}",
         known().copied().collect::<Vec<_>>().join(", "),
         near.map(|near| format!("; did you mean {near}?")).unwrap_or_default()
-    )))
+    ))
 }
 
 /// The names of the backends for host memory and for device memory.
@@ -54,7 +92,9 @@ impl<'a> Choice<'a> {
         for part in text.split(',') {
             let (slot, name) = match part.split_once(':') {
                 Some(("cpu", name)) if name != "nccl" => (&mut host, name),
-                Some(("cuda", name)) if canonical(name) != "cpu" => (&mut device, name),
+                Some(("cuda", name)) if !matches!(canonical(name), "cpu" | "mpi") => {
+                    (&mut device, name)
+                }
                 None if part == "nccl" => (&mut device, part),
                 None => (&mut host, part),
                 Some(_) => (&mut host, ""),

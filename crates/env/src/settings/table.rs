@@ -29,6 +29,7 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("keepalive", Duration, Some("30")),
     ("launcher", Choice(LAUNCHERS), Some("auto")),
     ("log", Choice(&["off", "error", "warn", "info", "debug", "trace"]), Some("warn")),
+    ("mpi.chunk_bytes", Size, None),
     ("plugin_path", Text, None),
     ("store_host", Choice(&["auto", "external", "torch"]), Some("auto")),
     ("timeout", Duration, Some("1800")),

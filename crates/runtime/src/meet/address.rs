@@ -15,6 +15,11 @@ fn interfaces() -> Result<Vec<Interface>> {
     Ok(all)
 }
 
+/// Every address at which another host might reach this one.
+pub(super) fn outward() -> Result<Vec<IpAddr>> {
+    Ok(interfaces()?.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()).collect())
+}
+
 fn resolve(host: &str) -> Vec<IpAddr> {
     (host, 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip()).collect()
 }

@@ -3,6 +3,7 @@
 mod address;
 mod hosted;
 mod layout;
+mod over_mpi;
 mod seats;
 mod tcp;
 mod this_node;
@@ -20,7 +21,8 @@ use dist_store::FileStore;
 
 pub(crate) use self::layout::Layout;
 use self::layout::{Card, Place, Route};
-use crate::{Job, config_error};
+pub(crate) use self::over_mpi::identity_from_mpi;
+use crate::Job;
 
 /// The id of a job that was given none. An empty one would let a store serve every job.
 const DEFAULT_JOB: &str = "default";
@@ -61,6 +63,7 @@ pub(crate) fn join(
     };
     let met = match given {
         Some(store) => meeting.through(store),
+        None if over_mpi::is_asked_for(env, &settings, me) => meeting.over_mpi(),
         None => match Rendezvous::resolve(env, &settings, me)? {
             Rendezvous::Alone => meeting.through(Arc::new(MemoryStore::new())),
             Rendezvous::Tcp(endpoint, host) => meeting.over_tcp(&endpoint, host),
@@ -68,10 +71,7 @@ pub(crate) fn join(
                 meeting.through(Arc::new(FileStore::join(path, settings.timeout())?))
             }
             Rendezvous::ThisNode => meeting.on_this_node(),
-            _ => Err(config_error(
-                "mpirun spread this job over several nodes and gave no address to meet at; export \
-                 MASTER_ADDR as rank 0's host, or build with the mpi feature to meet over MPI",
-            )),
+            _ => meeting.over_mpi(),
         },
     };
     let Met { store, place, master, warns } = met.map_err(during_rendezvous)?;

@@ -42,7 +42,7 @@ impl Meeting<'_> {
         Hosted::at(at, &options, self.settings.timeout())
     }
 
-    fn client_options(&self) -> ClientOptions {
+    pub(super) fn client_options(&self) -> ClientOptions {
         let mut options = ClientOptions::new(self.credentials.clone(), self.settings.timeout());
         options.keepalive = self.settings.duration("keepalive").unwrap_or(options.keepalive);
         options
@@ -91,7 +91,7 @@ impl Meeting<'_> {
         }
     }
 
-    fn meet_on(&self, link: Arc<Link>, at: &Endpoint, host: StoreHost) -> Result<Met> {
+    pub(super) fn meet_on(&self, link: Arc<Link>, at: &Endpoint, host: StoreHost) -> Result<Met> {
         let client = &link.client;
         let seats = Seats::new(client, self);
         seats.check()?;
