@@ -2,6 +2,7 @@
 
 mod affinity;
 mod bench;
+mod doctor;
 mod env;
 mod run;
 mod store;
@@ -31,6 +32,7 @@ enum Command {
     Topology(topology::Args),
     Affinity(affinity::Args),
     Store(store::Args),
+    Doctor(doctor::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
@@ -41,6 +43,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Topology(args) => topology::run(args),
         Command::Affinity(args) => affinity::run(args),
         Command::Store(args) => store::run(args),
+        Command::Doctor(args) => doctor::run(args),
     }
 }
 
