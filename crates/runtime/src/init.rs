@@ -35,7 +35,7 @@ pub struct Init {
     environment: Option<Environment>,
     overrides: Overrides,
     device: Option<Device>,
-    backends: Option<Backends>,
+    pub(crate) backends: Option<Backends>,
     store: Option<Arc<dyn Store>>,
 }
 

@@ -16,6 +16,7 @@
 #[macro_use]
 mod forward;
 
+mod engine;
 mod init;
 mod job;
 mod meet;
@@ -30,6 +31,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use dist_core::*;
 pub use dist_env::{Endpoint, Environment, Identity, Launcher, Settings};
 pub use dist_launch::Nodes;
+/// Rank arithmetic: sizes, axes, places and plans.
+pub use dist_topology as topology;
+pub use engine::{DeviceKind, Engine, EngineConfig};
 pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::{BACKEND_NAMES, find_backend};

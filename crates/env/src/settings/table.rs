@@ -30,6 +30,8 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("launcher", Choice(LAUNCHERS), Some("auto")),
     ("log", Choice(&["off", "error", "warn", "info", "debug", "trace"]), Some("warn")),
     ("mpi.chunk_bytes", Size, None),
+    ("min_memory_percent", Count, Some("90")),
+    ("pin", Switch, None),
     ("plugin_path", Text, None),
     ("store_host", Choice(&["auto", "external", "torch"]), Some("auto")),
     ("timeout", Duration, Some("1800")),
@@ -53,7 +55,6 @@ pub(super) enum Kind {
     /// Bytes.
     Size,
     /// A whole number.
-    #[allow(dead_code, reason = "for backends' settings")]
     Count,
     InitMethod,
 }

@@ -1,5 +1,6 @@
 //! The rendezvous and `spawn`, on real sockets, files and processes.
 
+mod engine;
 mod rendezvous;
 #[cfg(feature = "cpu")]
 mod spawn;

@@ -1,0 +1,84 @@
+//! A rank's device, and the check that no rank is short of memory on it.
+
+use std::fmt;
+
+use dist_core::{Device, Error, ErrorKind, Result};
+use dist_device::Gpu;
+
+use super::DeviceKind;
+use crate::{World, config_error};
+
+/// The device that a rank has been given.
+pub(super) struct Seat {
+    pub(super) device: Device,
+    gpu: Option<Gpu>,
+    pub(super) free_at_start: u64,
+}
+
+impl Seat {
+    pub(super) fn select(kind: DeviceKind, device_index: usize) -> Result<Self> {
+        let (device, gpu) = match kind {
+            DeviceKind::Cpu => (Device::Host, None),
+            DeviceKind::Cuda => {
+                let gpus = dist_device::visible().map_err(unavailable)?;
+                let ordinal = gpus.ordinal_for(device_index).map_err(unavailable)?;
+                (Device::Cuda(ordinal as u32), Some(gpus[ordinal].clone()))
+            }
+        };
+        Ok(Self { device, free_at_start: free_memory(gpu.as_ref())?, gpu })
+    }
+
+    pub(super) fn pci_id(&self) -> Option<String> {
+        self.gpu.as_ref().map(|gpu| gpu.pci_id().to_owned())
+    }
+}
+
+fn free_memory(gpu: Option<&Gpu>) -> Result<u64> {
+    Ok(gpu.map_or_else(dist_device::host_memory, Gpu::memory).map_err(unavailable)?.free)
+}
+
+fn unavailable(cause: dist_device::Error) -> Error {
+    Error::new(ErrorKind::Unavailable, cause.to_string())
+}
+
+/// This rank's free memory and the least of any rank. Every rank gets the same verdict.
+pub(super) fn check(world: &World, seat: &Seat) -> Result<(u64, u64)> {
+    let percent = world.options().param::<u64>("min_memory_percent")?.unwrap_or_default();
+    if percent > 100 {
+        return Err(config_error(format!("min_memory_percent must be 0 to 100, not {percent}")));
+    }
+    // Ranks that share memory must not read it while others are still allocating.
+    world.barrier()?;
+    let readings =
+        world.all_gather_value(&(world.job().host().to_owned(), free_memory(seat.gpu.as_ref())))?;
+    let who = |rank: usize| format!("rank {rank} on {}", readings[rank].0);
+    let mut free = Vec::new();
+    for (rank, (_, reading)) in readings.iter().enumerate() {
+        free.push(*reading.as_ref().map_err(|cause| {
+            Error::new(cause.kind(), format!("{}: {}", who(rank), cause.message())).with_peer(rank)
+        })?);
+    }
+
+    let short = (0..free.len()).min_by_key(|&rank| free[rank]).unwrap_or(0);
+    let ample = (0..free.len()).max_by_key(|&rank| free[rank]).unwrap_or(0);
+    if u128::from(free[short]) * 100 < u128::from(free[ample]) * u128::from(percent) {
+        let message = format!(
+            "{} has {} of memory free, under {percent}% of the {} of {}\n  \
+             end what else uses its memory, or lower min_memory_percent (DIST_MIN_MEMORY_PERCENT)",
+            who(short),
+            Gibibytes(free[short]),
+            Gibibytes(free[ample]),
+            who(ample),
+        );
+        return Err(Error::new(ErrorKind::Unavailable, message).with_peer(short));
+    }
+    Ok((free[world.rank()], free[short]))
+}
+
+pub(super) struct Gibibytes(pub(super) u64);
+
+impl fmt::Display for Gibibytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.2} GiB", self.0 as f64 / f64::from(1 << 30))
+    }
+}

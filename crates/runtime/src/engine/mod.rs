@@ -1,0 +1,145 @@
+//! An inference engine's start-up in one call: sizes in, a pinned process and ready groups out.
+
+mod config;
+mod exchange;
+mod groups;
+mod memory;
+mod roster;
+
+use std::fmt;
+
+use dist_affinity::CpuSet;
+use dist_core::{Backends, Device, Group, Result};
+use dist_topology::{Axis, Mapping, Place};
+
+pub use self::config::{DeviceKind, EngineConfig};
+use self::groups::Groups;
+use self::memory::{Gibibytes, Seat};
+use crate::{Init, Job, World, config_error};
+
+/// One rank of an inference engine: its place in the layout, its device and its groups.
+///
+/// ```
+/// use dist_runtime::topology::{Axis, Sizes};
+/// use dist_runtime::{Engine, EngineConfig, ReduceOp};
+///
+/// let engine = Engine::start(&EngineConfig::new(Sizes::default().attn_tp(1)))?;
+/// let mut partial_sums = [0.5_f32; 8];
+/// engine.group(Axis::AttnTp)?.all_reduce(&mut partial_sums, ReduceOp::Sum)?;
+/// let cache_bytes = engine.least_free_memory() / 10 * 8;
+/// # Ok::<(), dist_runtime::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Engine {
+    // Dropped before the world, which may linger for the other ranks.
+    groups: Groups,
+    world: World,
+    place: Place,
+    cpus: Option<CpuSet>,
+    free_before: u64,
+    free_after: u64,
+    least_free: u64,
+}
+
+impl Engine {
+    /// Joins the job that launched this process, selects a device, pins the process, forms the
+    /// groups and checks memory. Every rank makes this call, with the same `config`.
+    pub fn start(config: &EngineConfig) -> Result<Self> {
+        Self::start_with(config, Init::new())
+    }
+
+    /// Like [`start`](Self::start), with explicit values such as the rank or a store.
+    pub fn start_with(config: &EngineConfig, init: Init) -> Result<Self> {
+        let mut init = config.override_settings(init);
+        // Sizes and names that cannot work are refused before waiting for any other rank.
+        if let Ok(me) = init.identity() {
+            Mapping::new(me.world_size, &config.mapping)
+                .map_err(|cause| config_error(cause.to_string()))?;
+        }
+        let backends = config.backends(&mut init)?;
+        Self::assemble(config, init.join()?, backends)
+    }
+
+    fn assemble(config: &EngineConfig, job: Job, backends: Backends) -> Result<Self> {
+        let place = config.place_in(&job);
+        let seat = place.clone().and_then(|place| {
+            Seat::select(config.device, place.mapping().device_index(job.local_rank()))
+        });
+        let neighbours = roster::meet(config, &job, &place, &seat)?;
+        let (place, seat) = (place?, seat?);
+        // Before any communicator exists, so that its buffers land on the right NUMA node.
+        let cpus = neighbours.pin(&job);
+
+        let options = config.group_options(&job, seat.device);
+        let group = Group::connect(backends, job.store(), job.rank(), job.world_size(), options)?;
+        let world = World::new(group, job);
+        let groups = Groups::form(&world, place)?;
+
+        let (free_after, least_free) = memory::check(&world, &seat)?;
+        let free_before = seat.free_at_start;
+        let engine = Self { groups, world, place, cpus, free_before, free_after, least_free };
+        tracing::info!("{engine}");
+        Ok(engine)
+    }
+
+    /// The group of all ranks, and the job behind it.
+    pub fn world(&self) -> &World {
+        &self.world
+    }
+
+    /// This rank's group along `axis`. Axes with the same members share one group.
+    ///
+    /// `dense.dp`, `moe.dp` and the vision axes connect on first use, which waits for the other
+    /// members to ask too. For the other axes this cannot fail.
+    pub fn group(&self, axis: Axis) -> Result<&Group> {
+        self.groups.get(axis)
+    }
+
+    /// This rank's coordinates, layers and plans.
+    ///
+    /// Its node and device arithmetic assumes equal blocks of consecutive ranks. [`World::job`] and
+    /// [`device`](Self::device) tell where the launcher really put this rank.
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    /// The device that this rank's groups use.
+    pub fn device(&self) -> Device {
+        self.world.device()
+    }
+
+    /// The free bytes of the rank that had the fewest once the groups were formed.
+    ///
+    /// It is the same on every rank, so caches sized from it agree.
+    pub fn least_free_memory(&self) -> u64 {
+        self.least_free
+    }
+}
+
+/// The line that start-up logs: coordinates, cores, and free memory before and after.
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { world, place, .. } = self;
+        write!(
+            f,
+            "rank {} of {} on {}, {}",
+            world.rank(),
+            world.size(),
+            world.job().host(),
+            self.device()
+        )?;
+        for &axis in Axis::ALL.iter().filter(|&&axis| place.mapping().size(axis) > 1) {
+            write!(f, ", {axis} {}/{}", place.coordinate(axis), place.mapping().size(axis))?;
+        }
+        match &self.cpus {
+            Some(cpus) => write!(f, "; cores {cpus}")?,
+            None => write!(f, "; not pinned")?,
+        }
+        write!(
+            f,
+            "; {} free before, {} after",
+            Gibibytes(self.free_before),
+            Gibibytes(self.free_after)
+        )
+    }
+}

@@ -1,0 +1,129 @@
+//! The ranks compare configs, and learn with whom they share cores.
+//!
+//! Pinning waits for this, because no rank can see alone which devices and CPUs its neighbours
+//! have: launchers may give each a device list and a mask of its own.
+
+use std::collections::BTreeMap;
+
+use dist_affinity::{CpuSet, allowed_cpus, plan_here};
+use dist_core::backend::disagreement;
+use dist_core::{Error, PrefixStore, Process, Result, RollCall};
+use dist_topology::{Axis, Mapping, Place};
+use serde::{Deserialize, Serialize};
+
+use super::EngineConfig;
+use super::memory::Seat;
+use crate::Job;
+
+#[derive(Serialize, Deserialize)]
+struct Card {
+    terms: Vec<(String, String)>,
+    /// Why this rank cannot start, if it cannot.
+    trouble: Option<Error>,
+    node: usize,
+    allowed_cpus: String,
+    pci_id: Option<String>,
+}
+
+/// The ranks of one node that inherited the same CPUs, and so must divide them.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Neighbours {
+    pci_ids: Vec<Option<String>>,
+    own_position: usize,
+    /// Whether another rank is a thread of this process.
+    shares_process: bool,
+}
+
+/// Fails on every rank, with the same error, if configs differ or any rank cannot start.
+pub(super) fn meet(
+    config: &EngineConfig,
+    job: &Job,
+    place: &Result<Place>,
+    seat: &Result<Seat>,
+) -> Result<Neighbours> {
+    let card = Card {
+        terms: config.terms(job, place.as_ref().ok()),
+        trouble: seat.as_ref().err().cloned(),
+        node: job.node_rank(),
+        allowed_cpus: allowed_cpus().unwrap_or_default().to_string(),
+        pci_id: seat.as_ref().ok().and_then(Seat::pci_id),
+    };
+    let store = PrefixStore::new("engine", job.store());
+    let roll_call =
+        RollCall::new(&store, job.rank(), job.world_size(), job.host(), job.settings().timeout());
+    let decide = |cards: Vec<(Process, Card)>| {
+        check(&cards)?;
+        place.iter().for_each(|place| warn_of_crossings(place.mapping(), &cards));
+        Ok(find_neighbours(&cards))
+    };
+    roll_call.run(card, decide).map(|(_, neighbours)| neighbours)
+}
+
+fn check(cards: &[(Process, Card)]) -> Result<()> {
+    for (index, (name, _)) in cards[0].1.terms.iter().enumerate() {
+        let values = cards
+            .iter()
+            .filter_map(|(process, card)| Some((process.rank, &card.terms.get(index)?.1)));
+        if let Some(mismatch) = disagreement(&format!("engine's {name}"), values) {
+            return Err(mismatch);
+        }
+    }
+    match cards.iter().find_map(|(process, card)| Some((process, card.trouble.as_ref()?))) {
+        Some((process, trouble)) => {
+            let message = format!("{process} cannot start: {}", trouble.message());
+            Err(Error::new(trouble.kind(), message).with_peer(process.rank))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Goes by where the ranks really are, which a cyclic launch makes differ from the mapping.
+fn warn_of_crossings(mapping: &Mapping, cards: &[(Process, Card)]) {
+    for &axis in Axis::TENSOR_PARALLEL {
+        let apart = mapping.groups(axis).find_map(|group| {
+            let (first, card) = &cards[group[0]];
+            let far = group.iter().find(|&&rank| cards[rank].1.node != card.node)?;
+            Some((first, &cards[*far].0))
+        });
+        if let Some((first, far)) = apart {
+            tracing::warn!(
+                "{first} and {far} share a group along {axis} across nodes, so its all-reduces use the network"
+            );
+        }
+    }
+}
+
+fn find_neighbours(cards: &[(Process, Card)]) -> Vec<Neighbours> {
+    let mut sharers: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    let mut ranks_in_process: BTreeMap<_, usize> = BTreeMap::new();
+    for (process, card) in cards {
+        sharers.entry((card.node, &card.allowed_cpus)).or_default().push(process.rank);
+        *ranks_in_process.entry((card.node, process.pid)).or_default() += 1;
+    }
+    let neighbours_of = |(process, card): &(Process, Card)| {
+        let ranks = &sharers[&(card.node, &card.allowed_cpus)];
+        Neighbours {
+            pci_ids: ranks.iter().map(|&rank| cards[rank].1.pci_id.clone()).collect(),
+            own_position: ranks.partition_point(|&rank| rank < process.rank),
+            shares_process: ranks_in_process[&(card.node, process.pid)] > 1,
+        }
+    };
+    cards.iter().map(neighbours_of).collect()
+}
+
+impl Neighbours {
+    /// Pins this rank to its share, and returns that if it worked.
+    pub(super) fn pin(&self, job: &Job) -> Option<CpuSet> {
+        if job.settings().get("pin") == Some("false") {
+            return None;
+        }
+        let devices: Vec<_> = self.pci_ids.iter().map(|id| id.as_ref()?.parse().ok()).collect();
+        let placement = plan_here(&devices).into_iter().nth(self.own_position)?;
+        let applied =
+            if self.shares_process { placement.apply_to_thread() } else { placement.apply() };
+        for warning in &applied.warnings {
+            tracing::warn!("rank {}: {warning}", job.rank());
+        }
+        applied.pinned.then(|| placement.cpus().clone())
+    }
+}
