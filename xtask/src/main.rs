@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bench;
+mod gpu_check;
 mod store_scaling;
 
 use std::process::ExitCode;
@@ -21,12 +22,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
+    GpuCheck(gpu_check::Args),
     StoreScaling(store_scaling::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
+        Command::GpuCheck(args) => gpu_check::run(args),
         Command::StoreScaling(args) => store_scaling::run(args),
     }
 }

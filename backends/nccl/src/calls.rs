@@ -10,6 +10,9 @@ use dist_core::{DType, Device, Error, ErrorKind, OpKind, ReduceOp, Result};
 use crate::link::Link;
 use crate::sys::{self, Code, Comm, DataType, RedOp, Table};
 
+/// `CU_STREAM_PER_THREAD`, which stands for another stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
+
 #[inline]
 fn data_type(dtype: DType) -> Option<DataType> {
     Some(match dtype {
@@ -55,6 +58,10 @@ pub(crate) fn admit(op: &Op<'_>) -> Result<()> {
         _ if data_type(op.input.dtype).is_none() => format!("NCCL has no {}", op.input.dtype),
         Some(reduce) if red_op(reduce).is_none() => {
             format!("NCCL has no `{reduce}` reduction; reduce a copy in host memory")
+        }
+        // A non-blocking communicator launches from a thread of its own.
+        _ if op.input.stream.addr() == PER_THREAD_STREAM => {
+            "NCCL cannot use the per-thread default stream here; create a stream".to_owned()
         }
         // Ignoring tags would hand a message to the wrong receive.
         _ if op.tag != 0 => format!(

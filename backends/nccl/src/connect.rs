@@ -90,7 +90,7 @@ pub(crate) fn adopt(
     if !comm.is_null() {
         *lock(&link.handle) = Handle::Live(Shared(comm));
     }
-    link.settle(request.options.timeout, "connect").map_err(|error| link.fail(error))?;
+    link.settle(request.options.timeout, "connect")?;
     // With two ranks, one that is left needs no NCCL.
     link.keep_for_shrink.store(link.nccl.can_shrink() && link.size() > 2, Ordering::Relaxed);
     Ok(communicator)

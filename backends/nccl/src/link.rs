@@ -22,6 +22,8 @@ use crate::sys::{self, Code, Comm};
 
 /// How long to wait for the host communicator to name the rank behind a network error.
 const BLAME_PATIENCE: Duration = Duration::from_millis(200);
+/// How long a call that failed waits for the watchdog to stop NCCL.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Handle {
@@ -47,6 +49,8 @@ pub(crate) struct Link {
     pub(crate) failure: OnceLock<Error>,
     /// Whether a failure should leave the communicator fit to be shrunk.
     pub(crate) keep_for_shrink: AtomicBool,
+    /// Whether the watchdog has revoked or aborted the communicator.
+    pub(crate) stopped: AtomicBool,
     pub(crate) closing: AtomicBool,
     pub(crate) watchdog: OnceLock<Thread>,
 }
@@ -64,6 +68,7 @@ impl Link {
             host: request.host_failure.clone(),
             failure: OnceLock::new(),
             keep_for_shrink: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
             closing: AtomicBool::new(false),
             watchdog: OnceLock::new(),
         }
@@ -117,17 +122,23 @@ impl Link {
         }
     }
 
-    /// Waits for NCCL's own thread to finish `doing` what was last asked.
+    /// Waits for NCCL's own thread to finish `doing` what was last asked. An error is final.
     pub(crate) fn settle(&self, timeout: Duration, doing: &str) -> Result<()> {
         let ended = poll(timeout, || {
             // SAFETY: `with_comm` passes a live communicator, under the lock.
             let state = self.with_comm(|comm| unsafe { self.state(comm) });
             (state != Ok(sys::IN_PROGRESS)).then_some(state)
         });
-        match ended.ok_or_else(|| self.overdue(doing, timeout, None))?? {
-            sys::SUCCESS => Ok(()),
-            code => Err(self.explain(code)),
-        }
+        let failure = self.fail(match ended {
+            Some(Ok(sys::SUCCESS)) => return Ok(()),
+            Some(Ok(code)) => self.explain(code),
+            Some(Err(failure)) => failure,
+            None => self.overdue(doing, timeout, None),
+        });
+        // Older libraries keep an unfinished call in the calling thread's own storage, so this
+        // thread should neither end nor call NCCL again until the watchdog has ended the call.
+        poll(STOP_PATIENCE, || self.stopped.load(Ordering::Acquire).then_some(()));
+        Err(failure)
     }
 
     /// How the last call is getting on, or the error that NCCL has met in the background.

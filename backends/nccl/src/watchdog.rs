@@ -85,6 +85,7 @@ fn watch(link: &Link) {
     if !revoke(link, &mut outstanding) {
         abort(link);
     }
+    link.stopped.store(true, Ordering::Release);
     while !link.closing.load(Ordering::Acquire) {
         thread::park();
     }

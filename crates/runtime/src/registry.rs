@@ -53,6 +53,8 @@ pub(crate) fn built_in(name: &str) -> Option<Arc<dyn Backend>> {
         "cpu" => Some(Arc::new(dist_cpu::CpuBackend::new())),
         #[cfg(feature = "mpi")]
         "mpi" => Some(Arc::new(dist_mpi::MpiBackend::new())),
+        #[cfg(feature = "nccl")]
+        "nccl" => Some(Arc::new(dist_nccl::NcclBackend::new())),
         _ => None,
     }
 }

@@ -52,9 +52,8 @@ fn a_driver_without_gpus_is_explained() {
 fn a_host_without_a_driver_or_nccl_is_told_of_both() {
     let ended = run(None, &["--library", "/nowhere"]);
     // A host with a driver can only lack NCCL.
-    let has_driver = std::path::Path::new("/proc/driver/nvidia").exists();
-    let driver = if has_driver { "" } else { "nvidia-smi" };
-    let names_driver = ended.1.contains("libcuda.so.1") || ended.1.contains(driver);
-    assert!(names_driver, "{}", ended.1);
+    if !std::path::Path::new("/proc/driver/nvidia").exists() {
+        assert!(["libcuda.so.1", "nvidia-smi"].iter().any(|it| ended.1.contains(it)), "{ended:?}");
+    }
     assert_ends(ended, 1, &["cannot load NCCL", "/nowhere", "pip install"]);
 }

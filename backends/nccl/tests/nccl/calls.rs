@@ -44,7 +44,7 @@ fn a_call_returns_while_its_peer_has_not_come_and_other_streams_wait_for_it() {
 #[test]
 fn what_nccl_cannot_do_is_refused_by_name_before_anything_is_enqueued() {
     ranks(2).run(|group| {
-        let mut bench = Bench::new(group)?;
+        let mut bench = Bench::without_events(group)?;
         let (stream, peer) = (bench.stream.clone(), 1 - group.rank());
         let (mut a, mut b) =
             (cuda(stream.alloc_zeros::<u32>(4))?, cuda(stream.alloc_zeros::<u32>(4))?);
@@ -56,6 +56,10 @@ fn what_nccl_cannot_do_is_refused_by_name_before_anything_is_enqueued() {
             assert_says(&error, &[&format!("NCCL has no `{op}`")]);
         }
         assert_says(&group.recv(&mut a, peer, 7).unwrap_err(), &["no tags", "tag 7"]);
+        let per_thread = stream.context().per_thread_stream();
+        let mut lent = output(&mut bench.data, &per_thread)?;
+        assert_says(&group.recv(&mut lent, peer, 0).unwrap_err(), &["per-thread default stream"]);
+        drop(lent);
         assert_eq!(bench.gpu.calls("ncclGroupStart"), 0);
         assert_eq!(bench.sum(group)?, 3.0);
         Ok(())

@@ -1,5 +1,3 @@
-use dist_test::conformance::Promise;
-
 use crate::rig::{assert_says, ranks, set};
 use crate::suite::{promised, run};
 
@@ -48,7 +46,7 @@ fn checked_calls_conform() {
 /// Otherwise the deterministic tests could pass on NCCL's arithmetic.
 #[test]
 fn the_stand_ins_own_arithmetic_breaks_the_stricter_promises() {
-    let strict = promised(true).waive(Promise::NanInMinMax).largest(100);
+    let strict = promised(true).largest(100);
     let error = ranks(3).try_run(move |group| run(&strict, group)).unwrap_err();
-    assert_says(&error, &["16"]);
+    assert_says(&error, &["but must be"]);
 }

@@ -116,7 +116,7 @@ fn a_call_that_nccl_never_enqueues_has_a_deadline() {
         bench.gpu.inject("enqueuing hangs");
         let error = bench.enqueue_sum(&group.with_timeout(SHORT)).unwrap_err();
         assert_says(&error, &["did not enqueue the call within 300ms"]);
-        eventually(|| bench.gpu.calls("ncclCommAbort") == 1);
+        assert_eq!(bench.gpu.calls("ncclCommAbort"), 1, "NCCL still uses this thread's storage");
         Ok(())
     });
 }

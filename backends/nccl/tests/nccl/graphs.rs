@@ -8,7 +8,7 @@ use crate::suite::cuda;
 fn captured_calls_replay_and_capturing_allocates_and_queries_nothing() {
     for deterministic in [false, true] {
         ranks(3).options(|_, options| options.deterministic = deterministic).run(|group| {
-            let mut bench = Bench::for_graphs(group)?;
+            let mut bench = Bench::without_events(group)?;
             // A call that the watchdog is still asking about when the capture begins.
             bench.gpu.inject("kernels hang");
             bench.enqueue_sum(group)?;
@@ -42,7 +42,8 @@ fn captured_calls_replay_and_capturing_allocates_and_queries_nothing() {
 #[test]
 fn a_deterministic_call_on_a_new_stream_is_captured_without_waiting_for_the_old_one() {
     ranks(2).options(|_, options| options.deterministic = true).run(|group| {
-        let (mut warm_up, mut bench) = (Bench::for_graphs(group)?, Bench::for_graphs(group)?);
+        let (mut warm_up, mut bench) =
+            (Bench::without_events(group)?, Bench::without_events(group)?);
         warm_up.sum(group)?;
         let earlier = warm_up.capture(|bench| bench.enqueue_sum(group))?;
         let graph = bench.capture(|bench| bench.enqueue_sum(group))?;
@@ -56,7 +57,7 @@ fn a_deterministic_call_on_a_new_stream_is_captured_without_waiting_for_the_old_
 #[test]
 fn a_call_before_a_capture_keeps_its_deadline() {
     ranks(2).run(|group| {
-        let mut bench = Bench::for_graphs(group)?;
+        let mut bench = Bench::without_events(group)?;
         if group.rank() == 0 {
             bench.enqueue_sum(&group.with_timeout(3 * SHORT))?;
             let _graph = bench.capture(|bench| {
@@ -74,7 +75,7 @@ fn a_call_before_a_capture_keeps_its_deadline() {
 #[test]
 fn waiting_gives_a_replay_a_deadline_and_later_replays_do_not_hang() {
     ranks(3).run(|group| {
-        let mut bench = Bench::for_graphs(group)?;
+        let mut bench = Bench::without_events(group)?;
         let graph = bench.capture(|bench| bench.enqueue_sum(group))?;
         let _ = group.barrier();
         if group.rank() == 0 {

@@ -113,8 +113,8 @@ impl Bench {
         Ok(Self { gpu: Gpu::of(group.options()), stream, data })
     }
 
-    /// Like [`new`](Self::new), without the events of cudarc's that cannot enter a capture.
-    pub(crate) fn for_graphs(group: &Group) -> Result<Self> {
+    /// Like [`new`](Self::new), without cudarc's events, which cannot enter a capture.
+    pub(crate) fn without_events(group: &Group) -> Result<Self> {
         let bench = Self::new(group)?;
         // SAFETY: these tests order their streams themselves.
         unsafe { bench.stream.context().disable_event_tracking() };

@@ -31,6 +31,8 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("log", Choice(&["off", "error", "warn", "info", "debug", "trace"]), Some("warn")),
     ("mpi.chunk_bytes", Size, None),
     ("min_memory_percent", Count, Some("90")),
+    ("nccl.library", Text, None),
+    ("nccl.staging_bytes", Size, None),
     ("pin", Switch, None),
     ("plugin_path", Text, None),
     ("store_host", Choice(&["auto", "external", "torch"]), Some("auto")),

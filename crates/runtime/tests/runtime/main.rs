@@ -1,6 +1,8 @@
 //! The rendezvous and `spawn`, on real sockets, files and processes.
 
 mod engine;
+#[cfg(all(feature = "nccl", target_os = "linux"))]
+mod nccl;
 mod rendezvous;
 #[cfg(feature = "cpu")]
 mod spawn;
