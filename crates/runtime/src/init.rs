@@ -112,18 +112,17 @@ impl Init {
         self.settings_in(&self.variables())
     }
 
-    /// Who this process would be. Opens no socket.
+    /// Who this process would be. Opens no socket, unless only MPI can tell.
     pub fn identity(&self) -> Result<Identity> {
         let env = self.variables();
-        Identity::resolve(&env, &self.settings_in(&env)?, self.rank, self.world_size)
+        self.identity_in(&env, &self.settings_in(&env)?)
     }
 
     /// Meets the other ranks, but connects no backend: enough for RPC or a store.
     pub fn join(self) -> Result<Job> {
         let env = self.variables();
         let settings = self.settings_in(&env)?;
-        let me = Identity::resolve(&env, &settings, self.rank, self.world_size)
-            .or_else(|unknown| meet::identity_from_mpi(&env, &settings).unwrap_or(Err(unknown)))?;
+        let me = self.identity_in(&env, &settings)?;
         log_if_asked(&settings);
         meet::join(&env, settings, &me, self.store)
     }
@@ -161,6 +160,15 @@ impl Init {
         };
         let group = Group::connect(backends, job.store(), job.rank(), job.world_size(), options)?;
         Ok(World::new(group, job))
+    }
+
+    fn identity_in(&self, env: &Environment, settings: &Settings) -> Result<Identity> {
+        match Identity::resolve(env, settings, self.rank, self.world_size) {
+            Err(unknown) if self.rank.or(self.world_size).is_none() => {
+                meet::identity_from_mpi(env, settings)?.ok_or(unknown)
+            }
+            known => known,
+        }
     }
 
     fn variables(&self) -> Environment {

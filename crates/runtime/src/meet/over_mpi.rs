@@ -87,14 +87,20 @@ fn without_mpi(no_plugin: &str) -> Error {
 pub(crate) fn identity_from_mpi(
     env: &Environment,
     settings: &Settings,
-) -> Option<Result<Identity>> {
+) -> Result<Option<Identity>> {
+    if !launcher_is_mpi(settings) {
+        return Ok(None);
+    }
     let mut any_launcher = settings.clone();
-    any_launcher.set("launcher", "auto").ok()?;
-    (settings.get("launcher")? == "mpi").then(|| match Identity::detect(env, &any_launcher) {
-        Ok(me) if me.launcher.is_some() => Ok(me),
-        _ => mpi::identify(settings)
-            .and_then(|(rank, size)| Identity::resolve(env, settings, Some(rank), Some(size))),
-    })
+    any_launcher.set("launcher", "auto")?;
+    if let Ok(me @ Identity { launcher: Some(_), .. }) = Identity::detect(env, &any_launcher) {
+        return Ok(Some(me));
+    }
+    match mpi::identify(settings)? {
+        // That is also what MPI says to each process of a launcher that it cannot talk to.
+        (_, 1) => Ok(None),
+        (rank, size) => Identity::resolve(env, settings, Some(rank), Some(size)).map(Some),
+    }
 }
 
 /// Whether a job that has been given no address has said that MPI works in it.
@@ -106,12 +112,11 @@ pub(super) fn is_asked_for(env: &Environment, settings: &Settings, me: &Identity
     let backend = Choice::parse(settings.get("backend").unwrap_or_default());
     let mpi_backend = backend.is_ok_and(|choice| choice.host == "mpi")
         && matches!(me.launcher, Some(Launcher::OpenMpi | Launcher::Mpich | Launcher::Slurm));
-    let mpi_launcher = settings.get("launcher") == Some("mpi") && is_available(settings);
-    me.world_size > 1 && !has_address && (mpi_backend || mpi_launcher)
+    me.world_size > 1 && !has_address && (mpi_backend || launcher_is_mpi(settings))
 }
 
-fn is_available(settings: &Settings) -> bool {
-    crate::find_backend("mpi", settings).is_ok()
+fn launcher_is_mpi(settings: &Settings) -> bool {
+    settings.get("launcher") == Some("mpi") && crate::find_backend("mpi", settings).is_ok()
 }
 
 impl Meeting<'_> {
