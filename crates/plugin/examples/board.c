@@ -2,11 +2,12 @@
  *
  *     cc -shared -fPIC -I../include board.c -o libdist_board_plugin.so
  *
- * It runs barrier, broadcast, even all-gather and f32 sums, and refuses the rest. It notices a
- * dead rank only at the deadline.
+ * It runs barrier, broadcast, even all-gather, and sums and maxima of f32 and f64, and refuses the
+ * rest. It notices a dead rank only at the deadline.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <fcntl.h>
+#include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,7 +26,10 @@ static const size_t WIDTH[] = {1, 4, 8, 2, 2, 1, 1, 4, 4, 8, 8};
 typedef struct {
     _Atomic uint64_t meetings;
     uint64_t call[4];
-    float data[CHUNK / sizeof(float)];
+    union {
+        float f32[CHUNK / sizeof(float)];
+        double f64[CHUNK / sizeof(double)];
+    } data;
 } Slot;
 
 typedef struct {
@@ -79,29 +83,41 @@ static dist_status meet(Comm *comm, uint64_t timeout_ns, const dist_reply *reply
     return DIST_OK;
 }
 
+static double combine(const dist_op *op, double a, double b) {
+    if (op->reduce == DIST_SUM) return a + b;
+    return isnan(a) || a > b || (a == b && signbit(b)) ? a : b;
+}
+
 /* Reads what the ranks have posted into bytes `at..at + len` of each part of the output. */
 static void collect(const Comm *comm, const dist_op *op, size_t at, size_t len) {
     const Slot *slots = comm->board->slots;
     char *output = (char *)op->output + at;
     if (op->kind == DIST_ALL_GATHER) {
         for (size_t rank = 0; rank < comm->size; rank++)
-            memcpy(output + rank * op->input_count * WIDTH[op->dtype], slots[rank].data, len);
+            memcpy(output + rank * op->input_count * WIDTH[op->dtype], &slots[rank].data, len);
         return;
     }
-    memcpy(output, slots[op->peer].data, len);
-    for (size_t rank = 1; op->kind == DIST_ALL_REDUCE && rank < comm->size; rank++)
-        for (size_t i = 0; i < len / sizeof(float); i++) ((float *)output)[i] += slots[rank].data[i];
+    memcpy(output, &slots[op->peer].data, len);
+    for (size_t rank = 1; op->kind == DIST_ALL_REDUCE && rank < comm->size; rank++) {
+        for (size_t i = 0; i < len / WIDTH[op->dtype]; i++) {
+            float *f32 = (float *)output;
+            double *f64 = (double *)output;
+            if (op->dtype == DIST_F32) f32[i] = (float)combine(op, f32[i], slots[rank].data.f32[i]);
+            else f64[i] = combine(op, f64[i], slots[rank].data.f64[i]);
+        }
+    }
 }
 
 static dist_status run_one(Comm *comm, const dist_op *op, uint64_t timeout_ns,
                            const dist_reply *reply) {
     Slot *slots = comm->board->slots, *mine = &slots[comm->rank];
     size_t bytes = op->input_count * WIDTH[op->dtype], at = 0;
-    uint64_t call[] = {op->kind << 8 | op->dtype, op->input_count, op->peer, op->rows};
+    uint64_t call[] = {op->kind << 16 | op->reduce << 8 | op->dtype,
+                       op->input_count, op->peer, op->rows};
     memcpy(mine->call, call, sizeof call);
     do {
         size_t len = bytes - at < CHUNK ? bytes - at : CHUNK;
-        memcpy(mine->data, (const char *)op->input + at, len);
+        memcpy(&mine->data, (const char *)op->input + at, len);
         if (meet(comm, timeout_ns, reply)) return DIST_FAILED;
         for (size_t rank = 1; rank < comm->size; rank++)
             if (memcmp(slots[rank].call, slots[0].call, sizeof call))
@@ -118,12 +134,13 @@ static dist_status run(void *self, const dist_op *ops, size_t count, const dist_
     /* A refusal promises that nothing was sent, so the whole batch is checked first. */
     for (size_t i = 0; i < count; i++) {
         const dist_op *op = dist_op_at(ops, i);
-        int sums = op->kind == DIST_ALL_REDUCE && op->dtype == DIST_F32 && op->reduce == DIST_SUM;
+        int reduces = op->kind == DIST_ALL_REDUCE &&
+                      (op->dtype == DIST_F32 || op->dtype == DIST_F64) &&
+                      (op->reduce == DIST_SUM || op->reduce == DIST_MAX);
         int moves = op->kind == DIST_BARRIER || op->kind == DIST_BROADCAST ||
                     (op->kind == DIST_ALL_GATHER && !op->output_counts);
-        if (!(sums || moves) || op->dtype > DIST_U64)
-            return fail(reply, DIST_UNSUPPORTED,
-                        "the board has only barrier, broadcast, even all-gather and f32 sums");
+        if (!(reduces || moves) || op->dtype > DIST_U64)
+            return fail(reply, DIST_UNSUPPORTED, "the board backend lacks this call");
     }
     for (size_t i = 0; i < count; i++)
         if (run_one(self, dist_op_at(ops, i), context->timeout_ns, reply)) return DIST_FAILED;

@@ -31,6 +31,9 @@ fn a_backend_in_c_loads_and_runs() {
         world.all_reduce_many([&mut long, &mut short], ReduceOp::Sum)?;
         assert!(long.iter().enumerate().all(|(index, &sum)| sum == (index * 6) as f32));
         assert_eq!(short, [3.0]);
+        let mut greatest = [rank as f64, -(rank as f64)];
+        world.all_reduce(&mut greatest, ReduceOp::Max)?;
+        assert_eq!(greatest, [2.0, 0.0]);
 
         let refusal = world.all_reduce(&mut [1_i32], ReduceOp::Max).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Unsupported);
