@@ -24,6 +24,7 @@ mod meet;
 mod plugins;
 mod registry;
 mod spawn;
+mod step;
 mod survey;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -38,6 +39,7 @@ pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::{BACKEND_NAMES, find_backend};
 pub use spawn::{Spawn, serve_spawned, spawn, spawn_threads};
+pub use step::{StepLeader, StepWorker};
 pub use survey::{Finding, survey};
 
 /// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.

@@ -6,6 +6,7 @@ mod nccl;
 mod rendezvous;
 #[cfg(feature = "cpu")]
 mod spawn;
+mod step;
 
 #[track_caller]
 fn assert_says(error: &dist_runtime::Error, words: &[&str]) {
