@@ -34,7 +34,7 @@ pub struct Init {
     world_size: Option<usize>,
     environment: Option<Environment>,
     overrides: Overrides,
-    device: Option<Device>,
+    pub(crate) device: Option<Device>,
     pub(crate) backends: Option<Backends>,
     store: Option<Arc<dyn Store>>,
 }

@@ -99,6 +99,11 @@ impl EngineConfig {
     }
 
     pub(super) fn backends(&self, init: &mut Init) -> Result<Backends> {
+        if init.device.is_some() {
+            return Err(config_error(
+                "an engine selects its own device; set its config's device and base_device instead",
+            ));
+        }
         if let Some(own) = init.backends.take() {
             return Ok(own);
         }

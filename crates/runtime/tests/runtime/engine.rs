@@ -6,8 +6,8 @@ use std::{ptr, thread};
 
 use dist_runtime::topology::{Axis, Mlp, Sizes};
 use dist_runtime::{
-    DeviceKind, Engine, EngineConfig, Environment, Error, ErrorKind, Group, Init, MemoryStore,
-    ReduceOp, Result,
+    Device, DeviceKind, Engine, EngineConfig, Environment, Error, ErrorKind, Group, Init,
+    MemoryStore, ReduceOp, Result,
 };
 
 use crate::assert_says;
@@ -178,6 +178,8 @@ fn what_can_never_work_is_refused_without_waiting_for_other_ranks() {
     let mut config = EngineConfig::default();
     config.backend = Some("nccl".into());
     assert_says(&refusal(&config), &["set device to cuda"]);
+    let with_device = Init::new().environment(Environment::default()).device(Device::Cuda(1));
+    assert_says(&Engine::start_with(&config, with_device).unwrap_err(), &["base_device"]);
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! The rendezvous and `spawn`, on real sockets, files and processes.
 
+#[cfg(feature = "cpu")]
 mod engine;
+#[cfg(feature = "nccl")]
+mod engine_on_gpus;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 mod nccl;
 mod rendezvous;

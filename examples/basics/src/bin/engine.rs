@@ -2,6 +2,8 @@
 //!
 //! Attention runs as 4 replicas of tp 2, the dense MLP as 2 copies of tp 4, and each rank holds
 //! one of 8 experts. The replicas have uneven batches, and one has none.
+//!
+//! Run it with `distctl run -n 8 target/debug/engine`.
 
 use std::error::Error;
 use std::ops::Range;
