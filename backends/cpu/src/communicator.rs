@@ -105,7 +105,7 @@ unsafe impl Communicator for CpuCommunicator {
     }
 
     fn failure(&self) -> Option<Error> {
-        self.control().failure()
+        self.control().failure().or_else(|| self.control().missed_on_device())
     }
 
     fn departure(&self, rank: usize) -> Option<Error> {

@@ -37,6 +37,8 @@ pub(crate) struct Status {
 pub(crate) struct Departure {
     pub(crate) rank: usize,
     pub(crate) completed: u64,
+    /// Its calls on a device.
+    pub(crate) device_calls: Vec<(usize, u64)>,
     /// The failure that made it leave, perhaps in another group.
     pub(crate) cause: Option<Error>,
 }

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use dist_core::backend::{Connect, FailureWatch, Signature};
+use dist_core::backend::{Connect, DeviceTally, FailureWatch, Signature};
 use dist_core::{Error, Result};
 use link::Identity;
 pub(crate) use message::Member;
@@ -73,6 +73,7 @@ pub(crate) struct Control {
     pub(crate) session: String,
     members: Arc<[usize]>,
     world_failure: FailureWatch,
+    device_tally: Option<Arc<DeviceTally>>,
     pending_calls: PendingCalls,
     roster: OnceLock<Vec<Member>>,
     failure: OnceLock<Error>,
@@ -110,6 +111,7 @@ impl Membership {
             session,
             members: request.members.clone(),
             world_failure: request.world_failure.clone(),
+            device_tally: request.device_tally.clone(),
             pending_calls: PendingCalls(Box::new(request.pending_calls())),
             roster: OnceLock::new(),
             failure: OnceLock::new(),
@@ -227,7 +229,8 @@ impl Control {
     fn leave(&self, state: &mut State) {
         if !std::mem::replace(&mut state.has_left, true) {
             let (completed, cause) = (self.completed.load(Relaxed), self.world_failure.get());
-            let departure = Departure { rank: self.rank, completed, cause };
+            let device_calls = self.device_tally.iter().flat_map(|it| it.snapshot()).collect();
+            let departure = Departure { rank: self.rank, completed, device_calls, cause };
             state.switchboard.tell(&Message::Left(departure), |_| true);
         }
     }
@@ -253,6 +256,16 @@ impl Control {
         let state = lock(&self.state);
         let first = state.first_departure.as_ref().filter(|first| first.completed < sequence)?;
         Some(self.departed(first))
+    }
+
+    /// Ends the group if a rank has left without a device call that this one has made.
+    pub(crate) fn missed_on_device(&self) -> Option<Error> {
+        let tally = self.device_tally.as_ref()?;
+        let is_missed = |it: &&Departure| tally.is_ahead_of(it.rank, &it.device_calls);
+        let Departure { rank, cause, .. } =
+            lock(&self.state).departures.values().find(is_missed)?.clone();
+        let how = "exited or dropped the group, and was missed in a call on the device";
+        Some(self.fail(cause.unwrap_or_else(|| self.lost(rank, how))))
     }
 
     /// The error for waiting on `peer`, if it has left or was gone before we could link to it.

@@ -16,7 +16,7 @@ impl Control {
         }
     }
 
-    fn lost(&self, rank: usize, what_happened: &str) -> Error {
+    pub(super) fn lost(&self, rank: usize, what_happened: &str) -> Error {
         Error::new(ErrorKind::PeerLost, format!("{} {what_happened}", self.describe(rank)))
             .with_peer(self.global(rank))
     }

@@ -1,8 +1,8 @@
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use dist_core::ErrorKind;
-use dist_nccl::{output, wait};
+use dist_core::{Call, ErrorKind};
+use dist_nccl::{input, output, wait};
 
 use crate::rig::{Bench, Gpu, SHORT, assert_says, each_rank, eventually, failure_of, ranks};
 use crate::suite::cuda;
@@ -139,6 +139,38 @@ fn a_peers_abort_wakes_a_call_that_has_no_deadline() {
 }
 
 #[test]
+fn a_peer_that_leaves_in_good_order_is_missed_only_by_a_call_that_needs_it() {
+    for by_message in [false, true] {
+        let errors = ranks(3).run(move |group| {
+            let mut bench = Bench::new(group)?;
+            bench.sum(group)?;
+            let group = group.with_timeout(Duration::MAX);
+            match group.rank() {
+                2 => return Ok(None),
+                0 => group.send(&input(&bench.data, &bench.stream)?, 1, 0)?,
+                _ => {
+                    std::thread::sleep(SHORT);
+                    group.recv(&mut output(&mut bench.data, &bench.stream)?, 0, 0)?;
+                }
+            }
+            wait(&group, &bench.stream)?;
+            // Neither goes on until both have seen that all is well.
+            let other = 1 - group.rank();
+            group.batch(&mut [Call::send(&[0_u8], other, 0), Call::recv(&mut [0_u8], other, 0)])?;
+            let _ = match by_message {
+                true => group.recv(&mut output(&mut bench.data, &bench.stream)?, 2, 0),
+                false => bench.enqueue_sum(&group),
+            };
+            Ok(wait(&group, &bench.stream).err())
+        });
+        for error in &errors[..2] {
+            let error = error.as_ref().unwrap();
+            assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(2)), "{error}");
+        }
+    }
+}
+
+#[test]
 fn a_crashed_kernel_becomes_every_ranks_error() {
     let errors = ranks(2).run(|group| {
         let mut bench = Bench::new(group)?;
@@ -212,6 +244,7 @@ fn dropping_a_group_does_not_wait_for_a_teardown_that_hangs() {
 
 #[test]
 fn work_that_hangs_after_its_group_is_dropped_still_has_a_deadline() {
+    let over = Barrier::new(2);
     each_rank(
         2,
         |_, _| {},
@@ -224,6 +257,7 @@ fn work_that_hangs_after_its_group_is_dropped_still_has_a_deadline() {
                 eventually(|| bench.gpu.calls("ncclCommAbort") == 1);
                 bench.stream.synchronize().unwrap();
             }
+            over.wait();
         },
     );
 }

@@ -6,6 +6,7 @@
 
 mod op;
 mod signature;
+mod tally;
 
 use std::fmt::{self, Debug};
 use std::ops::DerefMut;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 pub use op::Op;
 pub use signature::{Signature, disagreement, name_ranks};
+pub use tally::DeviceTally;
 
 pub use crate::buffer::RawBuf;
 use crate::flight::Logbook;
@@ -115,6 +117,8 @@ pub struct Connect {
     /// this one. A rank that leaves can pass it on, so that its peers blame the cause and not the
     /// messenger. Reporting this group's failure to it writes the flight record at once.
     pub world_failure: FailureWatch,
+    /// For a host backend, if the group has a device backend too.
+    pub device_tally: Option<Arc<DeviceTally>>,
     pub(crate) logbook: Option<Arc<Logbook>>,
 }
 
@@ -127,8 +131,19 @@ impl Connect {
         store: Arc<dyn Store>,
         options: GroupOptions,
     ) -> Self {
-        let (name, (host_failure, world_failure, logbook)) = (name.into(), Default::default());
-        Self { name, rank, members, store, options, host_failure, world_failure, logbook }
+        let (name, (host_failure, world_failure, device_tally, logbook)) =
+            (name.into(), Default::default());
+        Self {
+            name,
+            rank,
+            members,
+            store,
+            options,
+            host_failure,
+            world_failure,
+            device_tally,
+            logbook,
+        }
     }
 
     /// Why the group will never form, if a member has given up or the parent group has failed.

@@ -9,7 +9,9 @@ use super::order::Order;
 use super::shrink::Lineage;
 use super::validate::{self, refusal};
 use super::world::World;
-use crate::backend::{Communicator, Context, Op, RawBuf, SharedMemory, Signature, disagreement};
+use crate::backend::{
+    Communicator, Context, DeviceTally, Op, RawBuf, SharedMemory, Signature, disagreement,
+};
 use crate::flight::Recorder;
 use crate::{Call, Device, Error, ErrorKind, OpKind, Result, lock};
 
@@ -32,6 +34,7 @@ pub(super) struct Engine {
     pub(super) device_collectives: Mutex<u64>,
     /// `None` once the group has been shrunk.
     pub(super) lineage: Mutex<Option<Lineage>>,
+    pub(super) device_tally: Option<Arc<DeviceTally>>,
     pub(super) device: Option<Box<dyn Communicator>>,
     pub(super) host: Arc<dyn Communicator>,
     /// Last, so that peers see this rank leave before a store hosted here waits for them.
@@ -97,18 +100,20 @@ impl Engine {
     /// As for [`execute`](Self::execute), and `ops` is not empty.
     #[inline]
     unsafe fn submit(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
-        let (communicator, collectives) = match &self.device {
+        let (communicator, collectives, tally) = match &self.device {
             Some(device) if ops[0].input.device != Device::Host => {
                 if self.world.options.check_device_calls && ops[0].kind.is_collective() {
                     self.compare_across_ranks(ops, caller)?;
                 }
-                (&**device, &self.device_collectives)
+                (&**device, &self.device_collectives, self.device_tally.as_deref())
             }
-            _ => (&*self.host, &self.host_collectives),
+            _ => (&*self.host, &self.host_collectives, None),
         };
         let mut begun = ops[0].kind.is_collective().then(|| lock(collectives));
         let sequence = begun.as_deref().map_or(0, |begun| begun + 1);
         let entries = self.recorder.begin(ops, sequence, caller.site);
+        // Counted first, since even enqueuing can wait for a peer.
+        tally.inspect(|tally| tally.add(ops, 1));
         // SAFETY: the ops are checked, the caller vouches for their memory, and `begun` keeps
         // other collectives out.
         let outcome = unsafe { communicator.run(ops, Context::new(sequence, caller.timeout)) };
@@ -120,7 +125,10 @@ impl Engine {
                 }
                 Ok(())
             }
-            Err(error) => Err(self.failed(ops[0].kind, sequence, error)),
+            Err(error) => {
+                tally.inspect(|tally| tally.add(ops, -1));
+                Err(self.failed(ops[0].kind, sequence, error))
+            }
         }
     }
 

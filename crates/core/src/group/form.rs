@@ -13,7 +13,7 @@ use super::validate::refusal;
 use super::world::World;
 use crate::auth::digest;
 use crate::backend::{
-    Backend, Backends, Communicator, Connect, Derivation, FailureWatch, disagreement,
+    Backend, Backends, Communicator, Connect, Derivation, DeviceTally, FailureWatch, disagreement,
 };
 use crate::flight::{Logbook, Recorder};
 use crate::rollcall::encode;
@@ -71,6 +71,8 @@ impl Founding<'_> {
         world.logbook.adopt(&recorder);
         let store: Arc<dyn Store> = Arc::new(PrefixStore::new(&id, self.store.clone()));
         let setback = setback::watch(store.clone(), self.parent_failure.clone());
+        let device_tally = (world.backends.device.is_some())
+            .then(|| Arc::new(DeviceTally::new(self.rank, self.members.len())));
         let request = |side: &str, host_failure: FailureWatch| {
             let (host, setback) = (host_failure.clone(), setback.clone());
             let watch = FailureWatch::new(move || host.get().or_else(|| setback.get()));
@@ -81,6 +83,7 @@ impl Founding<'_> {
             Connect {
                 host_failure,
                 world_failure: world.logbook.watch(&recorder),
+                device_tally: device_tally.clone(),
                 logbook: Some(world.logbook.clone()),
                 ..Connect::new(self.name, self.rank, self.members.clone(), store, options)
             }
@@ -103,7 +106,11 @@ impl Founding<'_> {
             open(&*world.backends.host, parent.map(|parent| &*parent.host), request)?.into()
         };
         let device = world.backends.device.as_deref().map(|backend| {
-            let request = request("device", watch_over(&host));
+            let mut request = request("device", watch_over(&host));
+            if matches!(self.origin, Some((_, Derivation::Shrink { .. }))) {
+                // The survivors are all here by now, but NCCL can take minutes to connect them.
+                request.options.timeout = world.options.timeout;
+            }
             open(backend, parent.and_then(|parent| parent.device.as_deref()), request)
                 .inspect_err(|error| host.abort(error))
         });
@@ -116,6 +123,7 @@ impl Founding<'_> {
             host_collectives: Mutex::new(0),
             device_collectives: Mutex::new(0),
             lineage: Mutex::new(Some(Lineage { ancestor: id, round: 0 })),
+            device_tally,
             device,
             host,
             world,
