@@ -2,10 +2,14 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use rmp_serde::MSGPACK_EXT_STRUCT_NAME;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::payload;
+
+/// The MessagePack extension type that stands for an attachment, by its index.
+const ATTACHMENT: i8 = 0x64;
 
 /// A byte buffer that travels as it is, wherever in arguments or a result it lies.
 ///
@@ -52,7 +56,9 @@ impl Serialize for Bytes {
         if !serializer.is_human_readable()
             && let Some(index) = payload::attach(self)
         {
-            return serializer.serialize_u16(index);
+            // An extension value, which no other type takes for one of its own.
+            let reference = (ATTACHMENT, Self::from(index.to_le_bytes().to_vec()));
+            return serializer.serialize_newtype_struct(MSGPACK_EXT_STRUCT_NAME, &reference);
         }
         serializer.serialize_bytes(self)
     }
@@ -60,6 +66,9 @@ impl Serialize for Bytes {
 
 impl<'de> Deserialize<'de> for Bytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if payload::has_attachments() {
+            return deserializer.deserialize_any(InlineOrAttached);
+        }
         deserializer.deserialize_byte_buf(InlineOrAttached)
     }
 }
@@ -81,8 +90,10 @@ impl<'de> Visitor<'de> for InlineOrAttached {
         Vec::deserialize(de::value::SeqAccessDeserializer::new(items)).map(Bytes::from)
     }
 
-    fn visit_u64<E: de::Error>(self, index: u64) -> Result<Bytes, E> {
-        let unexpected = || E::invalid_type(de::Unexpected::Unsigned(index), &self);
-        payload::attachment(index).ok_or_else(unexpected)
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, extension: D) -> Result<Bytes, D::Error> {
+        let (kind, index) = <(i8, Bytes)>::deserialize(extension)?;
+        let index = <[u8; 2]>::try_from(&*index).ok().filter(|_| kind == ATTACHMENT);
+        let attachment = index.map(u16::from_le_bytes).and_then(payload::attachment);
+        attachment.ok_or_else(|| de::Error::invalid_type(de::Unexpected::NewtypeStruct, &self))
     }
 }

@@ -5,7 +5,7 @@
 //! worlds, one after the other, and waiting for the next is a plain waiting get.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -39,6 +39,10 @@ impl Builder {
         let mut serving = ServerOptions::new(config.credentials.clone());
         let mut dialling = ClientOptions::new(config.credentials.clone(), config.join_timeout);
         (serving.keepalive, dialling.keepalive) = (config.keepalive, config.keepalive);
+        // Beyond loopback, the store's server gives the warning.
+        if means_loopback(host) {
+            self.warn_if_unguarded(&member);
+        }
         let hosts = member.global_rank == 0;
         let server = hosts.then(|| TcpServer::bind_for_master(host, port, &serving)).transpose()?;
         let port = server.as_ref().map_or(port, |server| server.local_addr().port());
@@ -62,9 +66,10 @@ impl Builder {
     ///
     /// To span hosts, give each member its [`address`](Self::address).
     pub fn join(&self, store: &dyn Store) -> Result<Rpc> {
-        let address = self.address.unwrap_or(LOOPBACK);
+        let (member, address) = (self.member()?, self.address.unwrap_or(LOOPBACK));
+        self.warn_if_unguarded(&member);
         let patience = Patience::new(self.config.join_timeout);
-        self.enter(store, &self.member()?, Some(address), LOOPBACK, patience)
+        self.enter(store, &member, Some(address), LOOPBACK, patience)
     }
 
     fn enter(
@@ -90,16 +95,18 @@ impl Builder {
         Ok(rpc)
     }
 
-    fn listen(&self, address: Option<IpAddr>) -> Result<TcpListener> {
-        static WARN: Once = Once::new();
-        if self.config.credentials.token.is_none() && !address.is_some_and(|ip| ip.is_loopback()) {
-            WARN.call_once(|| {
-                tracing::warn!(
-                    "RPC listens beyond loopback with no token, so whoever reaches it can call \
-                     its handlers; give every member the same token"
-                );
-            });
+    /// Only the master warns, so that a job logs this once.
+    fn warn_if_unguarded(&self, member: &Member) {
+        let exposed = self.address.is_some_and(|address| !address.is_loopback());
+        if exposed && member.global_rank == 0 && self.config.credentials.token.is_none() {
+            tracing::warn!(
+                "RPC listens beyond loopback with no token, so whoever reaches it can call its \
+                 handlers; give every member the same token"
+            );
         }
+    }
+
+    fn listen(&self, address: Option<IpAddr>) -> Result<TcpListener> {
         let every = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
         let candidates = address.map_or(every, |ip| [ip; 2]).map(|ip| SocketAddr::new(ip, 0));
         TcpListener::bind(&candidates[..])

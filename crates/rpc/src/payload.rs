@@ -76,6 +76,10 @@ pub(crate) fn attach(bytes: &Bytes) -> Option<u16> {
     })
 }
 
-pub(crate) fn attachment(index: u64) -> Option<Bytes> {
-    ATTACHED.with_borrow(|attached| attached.as_ref()?.get(usize::try_from(index).ok()?).cloned())
+pub(crate) fn has_attachments() -> bool {
+    ATTACHED.with_borrow(|attached| attached.as_ref().is_some_and(|all| !all.is_empty()))
+}
+
+pub(crate) fn attachment(index: u16) -> Option<Bytes> {
+    ATTACHED.with_borrow(|attached| attached.as_ref()?.get(usize::from(index)).cloned())
 }
