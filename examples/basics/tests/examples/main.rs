@@ -1,3 +1,4 @@
 //! The examples, run as real processes.
 
 mod engine;
+mod rpc;
