@@ -2,6 +2,7 @@
 
 mod bench;
 mod gpu_check;
+mod rpc_bench;
 mod store_scaling;
 
 use std::process::ExitCode;
@@ -23,6 +24,7 @@ struct Cli {
 enum Command {
     Bench(bench::Args),
     GpuCheck(gpu_check::Args),
+    RpcBench(rpc_bench::Args),
     StoreScaling(store_scaling::Args),
 }
 
@@ -30,6 +32,7 @@ fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
         Command::GpuCheck(args) => gpu_check::run(args),
+        Command::RpcBench(args) => rpc_bench::run(args),
         Command::StoreScaling(args) => store_scaling::run(args),
     }
 }
