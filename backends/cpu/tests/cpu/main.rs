@@ -1,6 +1,9 @@
 //! The CPU backend through the public `Group`, with threads as ranks.
 
 mod conformance;
+mod large;
+mod messages;
+mod settings;
 
 use std::sync::Arc;
 
@@ -30,6 +33,10 @@ impl Layout {
     }
 }
 
+fn cpu() -> Backends {
+    Backends::new(Arc::new(CpuBackend::new()))
+}
+
 fn set(options: &mut GroupOptions, key: &str, value: impl ToString) {
     options.params.insert(key.to_owned(), value.to_string());
 }
@@ -40,7 +47,7 @@ fn ranks_with(
     layout: Layout,
     adjust: impl Fn(usize, &mut GroupOptions) + Send + Sync + 'static,
 ) -> ThreadRanks {
-    ThreadRanks::new(size, Backends::new(Arc::new(CpuBackend::new()))).options(
+    ThreadRanks::new(size, cpu()).options(
         move |rank, options| {
             layout.apply(rank, options);
             adjust(rank, options);

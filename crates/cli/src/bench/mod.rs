@@ -4,12 +4,13 @@ mod case;
 mod pattern;
 
 use std::io::Write;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use case::{Case, Operation};
 use clap::ValueEnum;
 use dist_core::{DType, Device, ReduceOp};
+use dist_launch::Launch;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::Outcome;
@@ -57,6 +58,9 @@ pub(crate) struct Args {
     /// Print a line of JSON for each operation and size
     #[arg(long)]
     json: bool,
+    /// Set for the ranks that -n starts
+    #[arg(long, hide = true)]
+    started: bool,
 }
 
 #[derive(serde::Serialize)]
@@ -79,6 +83,31 @@ pub(crate) fn run(args: Args) -> Outcome {
         let message = format!("{} cannot be reduced by {}\n", args.dtype, args.reduce);
         clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).exit();
     }
+    match args.ranks {
+        Some(ranks) if !args.started => start_ranks(ranks.into()),
+        _ => measure(&args),
+    }
+}
+
+fn start_ranks(ranks: usize) -> Outcome {
+    let mut launch = Launch::new(ranks);
+    launch.forward_signals = true;
+    // Rank 0 draws the progress bar, and so needs the terminal itself.
+    launch.output.raw = true;
+    // With more ranks than cores, the scheduler balances them better than a fixed plan.
+    let fits = std::thread::available_parallelism().is_ok_and(|cores| ranks <= cores.get());
+    let placements = dist_affinity::plan_here(&vec![None; if fits { ranks } else { 0 }]);
+    let program = std::env::current_exe()?;
+    let outcome = launch.run(|rank| {
+        let mut command = Command::new(&program);
+        command.args(std::env::args_os().skip(1)).arg("--started");
+        placements.get(rank).inspect(|placement| placement.apply_to_command(&mut command));
+        command
+    })?;
+    if outcome.success() { Ok(ExitCode::SUCCESS) } else { Err(outcome.to_string().into()) }
+}
+
+fn measure(args: &Args) -> Outcome {
     let mut init = dist_runtime::Init::new();
     for (key, value) in [("backend", &args.backend), ("transport", &args.transport)] {
         init = value.iter().fold(init, |init, value| init.set(key, value));
@@ -113,7 +142,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     for (op, size) in cases {
         let name = op.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default();
         progress.set_message(format!("{name}, {size} bytes"));
-        let mut case = Case::new(&world, &args, op, size)?;
+        let mut case = Case::new(&world, args, op, size)?;
         let (seconds, bytes, ranks) = (case.measure()?, case.bytes(), world.size());
         let (median_us, speed) = ((seconds * 1e9).round() / 1e3, bytes as f64 / seconds / 1e9);
         print(if args.json {

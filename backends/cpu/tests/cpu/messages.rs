@@ -1,0 +1,115 @@
+//! Sends and receives beyond what every backend promises.
+
+use std::time::Duration;
+
+use dist_core::{Call, ErrorKind, ReduceOp};
+
+use crate::{Layout, ranks_with, set};
+
+const LAYOUTS: [Layout; 2] = [Layout::Shm, Layout::Tcp];
+
+#[test]
+fn threads_share_a_peer_while_collectives_run() {
+    for layout in LAYOUTS {
+        ranks_with(2, layout, |_, options| set(options, "cpu.chunk_bytes", 1024)).run(|group| {
+            let peer = 1 - group.rank();
+            let message = |from: usize, tag: u32, round: u32| {
+                let len = (round * 7919 + tag * 104_729) % 3000 * (round % 3);
+                Vec::from_iter((0..len).map(|index| index ^ round ^ tag << 16 ^ (from as u32) << 24))
+            };
+            std::thread::scope(|threads| {
+                for tag in 0..3 {
+                    threads.spawn(move || {
+                        (0..100).for_each(|round| group.send(&message(1 - peer, tag, round), peer, tag).unwrap());
+                    });
+                    threads.spawn(move || {
+                        for expected in (0..100).map(|round| message(peer, tag, round)) {
+                            let mut got = vec![0_u32; expected.len()];
+                            group.recv(&mut got, peer, tag).unwrap();
+                            assert_eq!(got, expected);
+                        }
+                    });
+                }
+                for round in 0..100_u32 {
+                    let mut sum = [round];
+                    group.all_reduce(&mut sum, ReduceOp::Sum)?;
+                    assert_eq!(sum, [2 * round]);
+                }
+                Ok(())
+            })
+        });
+    }
+}
+
+#[test]
+fn a_message_outlives_its_sender_and_then_the_sender_is_named() {
+    for (layout, sender) in LAYOUTS.into_iter().flat_map(|layout| [(layout, 0), (layout, 1)]) {
+        ranks_with(2, layout, |_, _| {}).run(move |world| {
+            let group = world.subgroup("pair", &[0, 1])?;
+            if group.rank() == sender {
+                group.send(&[7_u8], 1 - sender, 3)?;
+                drop(group);
+                return world.barrier();
+            }
+            world.barrier()?;
+            let mut got = [0_u8];
+            group.recv(&mut got, sender, 3)?;
+            assert_eq!(got, [7]);
+            let error = group.recv(&mut got, sender, 3).unwrap_err();
+            assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(sender)), "{error}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_message_that_does_not_fit_is_an_error_and_writes_nothing() {
+    for layout in LAYOUTS {
+        ranks_with(2, layout, |_, _| {}).run(|group| {
+            let mut got = [0_i32; 4];
+            let error = match group.rank() {
+                0 => group.send(&[1.0_f32; 4], 1, 0).and_then(|()| group.barrier()).unwrap_err(),
+                _ => group.recv(&mut got, 0, 0).unwrap_err(),
+            };
+            assert_eq!((error.kind(), got), (ErrorKind::Mismatch, [0; 4]));
+            assert!(error.message().contains("send (f32, count 4") && error.message().contains("recv (i32"), "{error}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn unreceived_messages_are_bounded() {
+    for layout in LAYOUTS {
+        ranks_with(2, layout, |_, options| set(options, "cpu.stash_bytes", 10_000)).run(|group| {
+            let error = match group.rank() {
+                0 => (0..20).try_for_each(|_| group.send(&[0_u8; 1000], 1, 1)).and_then(|()| group.barrier()),
+                _ => group.recv(&mut [0_u8], 0, 2),
+            };
+            let error = error.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::LimitExceeded);
+            assert!(error.message().contains("cpu.stash_bytes"), "{error}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_panic_in_a_scope_ends_its_pending_receive() {
+    ranks_with(2, Layout::Shm, |_, _| {}).run(|group| {
+        let (group, mut got) = (group.with_timeout(Duration::MAX), [0_u8]);
+        if group.rank() == 1 {
+            let error = group.recv(&mut got, 0, 0).unwrap_err();
+            assert_eq!((error.kind(), error.peer()), (ErrorKind::Aborted, Some(0)));
+            return Ok(());
+        }
+        let scope = std::panic::AssertUnwindSafe(|| {
+            group.scope::<()>(|scope| {
+                std::mem::forget(scope.start(Call::recv(&mut got, 1, 0))?);
+                std::panic::resume_unwind(Box::new(()))
+            })
+        });
+        assert!(std::panic::catch_unwind(scope).is_err());
+        Ok(())
+    });
+}

@@ -1,0 +1,5 @@
+//! What core does above any backend. The conformance suite covers the collectives themselves.
+
+mod handshake;
+mod refusals;
+mod roll_call;

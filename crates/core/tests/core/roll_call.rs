@@ -1,0 +1,67 @@
+use std::time::Duration;
+
+use dist_core::{Error, ErrorKind, MemoryStore, Result, RollCall};
+
+const LONG: Duration = Duration::from_secs(60);
+
+/// Runs one thread for each rank and size; each hands in its rank, and gets the sum plus that.
+fn meet(store: &MemoryStore, callers: &[(usize, usize)], timeout: Duration) -> Vec<Result<(String, usize)>> {
+    let call = |rank, size| {
+        RollCall::new(store, rank, size, "here", timeout).run(rank, |cards: Vec<(_, usize)>| {
+            let sum: usize = cards.iter().map(|(_, card)| card).sum();
+            Ok(cards.iter().map(|(process, _)| sum + process.rank).collect())
+        })
+    };
+    std::thread::scope(|threads| {
+        let start = |&(rank, size)| threads.spawn(move || call(rank, size));
+        let started: Vec<_> = callers.iter().map(start).collect();
+        started.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn each_rank_gets_its_answer_and_no_key_is_left() {
+    let store = MemoryStore::new();
+    let mut sessions = Vec::new();
+    for _ in 0..3 {
+        let met = meet(&store, &[(0, 3), (1, 3), (2, 3)], LONG);
+        let (ids, answers): (Vec<_>, Vec<_>) = met.into_iter().map(Result::unwrap).unzip();
+        assert_eq!(answers, [3, 4, 5]);
+        assert!(ids.iter().all(|id| *id == ids[0]) && !sessions.contains(&ids[0]));
+        assert_eq!(store.key_count(), 0);
+        sessions.extend(ids);
+    }
+}
+
+#[test]
+fn the_keys_of_a_crashed_run_mislead_nobody() {
+    let store = MemoryStore::new();
+    std::thread::scope(|threads| {
+        threads.spawn(|| meet(&store, &[(1, 2)], Duration::from_secs(2)));
+        let crash = |_: Vec<(_, usize)>| -> Result<Vec<usize>> { panic!("rank 0 crashes") };
+        let leader = RollCall::new(&store, 0, 2, "old", LONG);
+        assert!(threads.spawn(move || leader.run(0, crash)).join().is_err());
+    });
+    let left_behind = store.key_count();
+    assert!(left_behind > 0);
+    std::thread::scope(|threads| {
+        let early = threads.spawn(|| meet(&store, &[(1, 3), (2, 3)], LONG));
+        // Rank 0 comes only when another rank has taken the dead session for a live one.
+        while store.key_count() == left_behind {
+            std::thread::yield_now();
+        }
+        let met = meet(&store, &[(0, 3)], LONG).into_iter().chain(early.join().unwrap());
+        assert_eq!(met.map(|met| met.unwrap().1).collect::<Vec<_>>(), [3, 4, 5]);
+    });
+}
+
+#[test]
+fn rank_zeros_refusal_reaches_every_rank() {
+    let (store, refusal) = (MemoryStore::new(), Error::new(ErrorKind::Config, "no"));
+    std::thread::scope(|threads| {
+        let follower = threads.spawn(|| meet(&store, &[(1, 2)], LONG));
+        let refuse = |_: Vec<(_, usize)>| Err::<Vec<usize>, _>(refusal.clone());
+        assert_eq!(RollCall::new(&store, 0, 2, "here", LONG).run(0, refuse), Err(refusal.clone()));
+        assert_eq!(follower.join().unwrap(), [Err(refusal.clone())]);
+    });
+}

@@ -1,0 +1,92 @@
+//! The rules in docs/architecture.md that a program can check.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+/// Each library, and the only crates of ours that it may depend on.
+const LAYERS: &[(&str, &[&str])] = &[
+    ("dist-core", &[]),
+    ("dist-topology", &[]),
+    ("dist-affinity", &[]),
+    ("dist-device", &[]),
+    ("dist-env", &["dist-core"]),
+    ("dist-store", &["dist-core"]),
+    ("dist-plugin", &["dist-core"]),
+    ("dist-cpu", &["dist-core"]),
+    ("dist-nccl", &["dist-core"]),
+    ("dist-mpi", &["dist-core"]),
+    ("dist-cpu-plugin", &["dist-cpu", "dist-plugin"]),
+    ("dist-nccl-plugin", &["dist-nccl", "dist-plugin"]),
+    ("dist-mpi-plugin", &["dist-mpi", "dist-plugin"]),
+    ("dist-launch", &["dist-core", "dist-env", "dist-store"]),
+    ("dist-rpc", &["dist-core"]),
+    ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime"]),
+];
+
+/// These put the others together, and may know any of them.
+const FRONT_DOORS: &[&str] = &["dist-runtime", "dist-cli"];
+
+fn metadata() -> Value {
+    let mut cargo = Command::new(env!("CARGO"));
+    let output = cargo.args(["metadata", "--no-deps", "--format-version", "1"]).output().unwrap();
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn packages(metadata: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    let all = metadata["packages"].as_array().unwrap().iter();
+    all.map(|package| (package["name"].as_str().unwrap(), package))
+}
+
+fn dependencies(package: &Value) -> impl Iterator<Item = &str> {
+    let all = package["dependencies"].as_array().unwrap().iter();
+    all.filter(|dependency| dependency["kind"] != "dev").map(|it| it["name"].as_str().unwrap())
+}
+
+#[test]
+fn each_crate_knows_only_the_layers_below_it() {
+    let metadata = metadata();
+    let mut checked = 0;
+    for (name, package) in packages(&metadata).filter(|(name, _)| !FRONT_DOORS.contains(name)) {
+        let Some((_, allowed)) = LAYERS.iter().find(|(layer, _)| *layer == name) else {
+            assert_eq!(package["publish"], Value::Array(Vec::new()), "{name} has no place in LAYERS");
+            continue;
+        };
+        for ours in dependencies(package).filter(|dependency| dependency.starts_with("dist-")) {
+            assert!(allowed.contains(&ours), "{name} must not depend on {ours}");
+        }
+        checked += 1;
+    }
+    assert_eq!(checked, LAYERS.len(), "LAYERS names a crate that does not exist");
+}
+
+#[test]
+fn sockets_and_async_runtimes_stay_where_they_belong() {
+    for (name, package) in packages(&metadata()) {
+        let is_pure = ["dist-core", "dist-topology", "dist-env"].contains(&name);
+        for dependency in dependencies(package) {
+            assert!(!is_pure || !["mio", "socket2"].contains(&dependency), "{name} uses {dependency}");
+            assert!(name == "dist-rpc" || dependency != "tokio", "{name} uses an async runtime");
+        }
+    }
+}
+
+#[test]
+fn the_default_build_needs_no_system_library() {
+    let metadata = metadata();
+    let defaults = metadata["workspace_default_members"].as_array().unwrap();
+    for (name, package) in packages(&metadata) {
+        let needs_mpi = ["dist-mpi", "dist-mpi-plugin"].contains(&name);
+        assert_eq!(defaults.contains(&package["id"]), !needs_mpi, "{name}");
+    }
+}
+
+#[test]
+fn every_crate_takes_the_workspaces_lints_licence_and_rust_version() {
+    for (name, package) in packages(&metadata()) {
+        let manifest = std::fs::read_to_string(package["manifest_path"].as_str().unwrap()).unwrap();
+        for line in ["[lints]\nworkspace = true", "license.workspace", "rust-version.workspace"] {
+            assert!(manifest.contains(line), "{name} lacks {line:?}");
+        }
+    }
+}
