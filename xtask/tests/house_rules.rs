@@ -49,7 +49,11 @@ fn each_crate_knows_only_the_layers_below_it() {
     let mut checked = 0;
     for (name, package) in packages(&metadata).filter(|(name, _)| !FRONT_DOORS.contains(name)) {
         let Some((_, allowed)) = LAYERS.iter().find(|(layer, _)| *layer == name) else {
-            assert_eq!(package["publish"], Value::Array(Vec::new()), "{name} has no place in LAYERS");
+            assert_eq!(
+                package["publish"],
+                Value::Array(Vec::new()),
+                "{name} has no place in LAYERS"
+            );
             continue;
         };
         for ours in dependencies(package).filter(|dependency| dependency.starts_with("dist-")) {
@@ -65,7 +69,10 @@ fn sockets_and_async_runtimes_stay_where_they_belong() {
     for (name, package) in packages(&metadata()) {
         let is_pure = ["dist-core", "dist-topology", "dist-env"].contains(&name);
         for dependency in dependencies(package) {
-            assert!(!is_pure || !["mio", "socket2"].contains(&dependency), "{name} uses {dependency}");
+            assert!(
+                !is_pure || !["mio", "socket2"].contains(&dependency),
+                "{name} uses {dependency}"
+            );
             assert!(name == "dist-rpc" || dependency != "tokio", "{name} uses an async runtime");
         }
     }

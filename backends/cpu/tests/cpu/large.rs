@@ -1,6 +1,6 @@
 //! Buffers past the default thresholds, and past 4 GiB.
 
-use dist_core::{Group, ReduceOp, Result};
+use dist_core::{BufMut, DType, Group, ReduceOp, Result};
 
 use crate::{Layout, ranks_with};
 
@@ -13,7 +13,9 @@ fn sum_is_right(group: &Group, values: &mut [u32]) -> Result<bool> {
 
 #[test]
 fn several_chunks_at_the_default_settings() {
-    for (size, layout) in [(2, Layout::Shm), (3, Layout::Shm), (2, Layout::Tcp), (5, Layout::Blocks(2))] {
+    for (size, layout) in
+        [(2, Layout::Shm), (3, Layout::Shm), (2, Layout::Tcp), (5, Layout::Blocks(2))]
+    {
         ranks_with(size, layout, |_, _| {}).run(move |group| {
             let len = 400_001;
             assert!(sum_is_right(group, &mut vec![0; len])?);
@@ -30,7 +32,7 @@ fn several_chunks_at_the_default_settings() {
 /// Zeroed pages cost nothing until they are written, so only the receiver needs real memory.
 #[test]
 fn a_buffer_over_four_gibibytes() {
-    const LEN: usize = (4 << 30) + 4099;
+    const LEN: usize = (4 << 30) + 4104;
     const MARKS: [usize; 5] = [0, (2 << 30) + 1, (4 << 30) - 1, 4 << 30, LEN - 1];
     let memory = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let available = memory.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
@@ -47,8 +49,10 @@ fn a_buffer_over_four_gibibytes() {
             let mut bytes = vec![0_u8; LEN];
             for (mark, group) in [(1, shm), (2, &tcp)] {
                 MARKS.iter().for_each(|&at| bytes[at] = mark * (1 + 9 * group.rank() as u8));
-                group.reduce(&mut bytes, ReduceOp::Sum, 0)?;
-                let expected = if group.rank() == 0 { 11 * mark } else { 10 * mark };
+                // More elements than 32 bits can count, and then more bytes to reduce.
+                group.broadcast(&mut bytes, 1)?;
+                group.reduce(BufMut::from_bytes(&mut bytes, DType::U64)?, ReduceOp::Sum, 0)?;
+                let expected = if group.rank() == 0 { 20 * mark } else { 10 * mark };
                 assert_eq!(MARKS.map(|at| bytes[at]), [expected; 5]);
                 assert_eq!([1, 4099, LEN - 2].map(|at| bytes[at]), [0; 3]);
             }

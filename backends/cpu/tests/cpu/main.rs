@@ -47,10 +47,8 @@ fn ranks_with(
     layout: Layout,
     adjust: impl Fn(usize, &mut GroupOptions) + Send + Sync + 'static,
 ) -> ThreadRanks {
-    ThreadRanks::new(size, cpu()).options(
-        move |rank, options| {
-            layout.apply(rank, options);
-            adjust(rank, options);
-        },
-    )
+    ThreadRanks::new(size, cpu()).options(move |rank, options| {
+        layout.apply(rank, options);
+        adjust(rank, options);
+    })
 }

@@ -15,12 +15,16 @@ fn threads_share_a_peer_while_collectives_run() {
             let peer = 1 - group.rank();
             let message = |from: usize, tag: u32, round: u32| {
                 let len = (round * 7919 + tag * 104_729) % 3000 * (round % 3);
-                Vec::from_iter((0..len).map(|index| index ^ round ^ tag << 16 ^ (from as u32) << 24))
+                Vec::from_iter(
+                    (0..len).map(|index| index ^ round ^ tag << 16 ^ (from as u32) << 24),
+                )
             };
             std::thread::scope(|threads| {
                 for tag in 0..3 {
                     threads.spawn(move || {
-                        (0..100).for_each(|round| group.send(&message(1 - peer, tag, round), peer, tag).unwrap());
+                        (0..100).for_each(|round| {
+                            group.send(&message(1 - peer, tag, round), peer, tag).unwrap()
+                        });
                     });
                     threads.spawn(move || {
                         for expected in (0..100).map(|round| message(peer, tag, round)) {
@@ -56,7 +60,11 @@ fn a_message_outlives_its_sender_and_then_the_sender_is_named() {
             group.recv(&mut got, sender, 3)?;
             assert_eq!(got, [7]);
             let error = group.recv(&mut got, sender, 3).unwrap_err();
-            assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(sender)), "{error}");
+            assert_eq!(
+                (error.kind(), error.peer()),
+                (ErrorKind::PeerLost, Some(sender)),
+                "{error}"
+            );
             Ok(())
         });
     }
@@ -72,7 +80,11 @@ fn a_message_that_does_not_fit_is_an_error_and_writes_nothing() {
                 _ => group.recv(&mut got, 0, 0).unwrap_err(),
             };
             assert_eq!((error.kind(), got), (ErrorKind::Mismatch, [0; 4]));
-            assert!(error.message().contains("send (f32, count 4") && error.message().contains("recv (i32"), "{error}");
+            assert!(
+                error.message().contains("send (f32, count 4")
+                    && error.message().contains("recv (i32"),
+                "{error}"
+            );
             Ok(())
         });
     }
@@ -83,7 +95,9 @@ fn unreceived_messages_are_bounded() {
     for layout in LAYOUTS {
         ranks_with(2, layout, |_, options| set(options, "cpu.stash_bytes", 10_000)).run(|group| {
             let error = match group.rank() {
-                0 => (0..20).try_for_each(|_| group.send(&[0_u8; 1000], 1, 1)).and_then(|()| group.barrier()),
+                0 => (0..20)
+                    .try_for_each(|_| group.send(&[0_u8; 1000], 1, 1))
+                    .and_then(|()| group.barrier()),
                 _ => group.recv(&mut [0_u8], 0, 2),
             };
             let error = error.unwrap_err();

@@ -9,7 +9,9 @@ fn failure_to_connect(layout: Layout, adjust: fn(usize, &mut GroupOptions)) -> S
 
 #[test]
 fn no_rank_chooses_an_algorithm_on_its_own() {
-    let error = failure_to_connect(Layout::Shm, |rank, options| set(options, "cpu.chunk_bytes", 4096 << (rank / 2)));
+    let error = failure_to_connect(Layout::Shm, |rank, options| {
+        set(options, "cpu.chunk_bytes", 4096 << (rank / 2))
+    });
     assert!(error.contains("differs on rank 2") && error.contains("chunk_bytes: 8192"), "{error}");
     let error = failure_to_connect(Layout::Tcp, |rank, options| options.deterministic = rank == 1);
     assert!(error.contains("differs on rank 1") && error.contains("deterministic true"), "{error}");
@@ -17,13 +19,19 @@ fn no_rank_chooses_an_algorithm_on_its_own() {
 
 #[test]
 fn shared_memory_alone_cannot_span_hosts() {
-    let error = failure_to_connect(Layout::Blocks(2), |_, options| set(options, "transport", "shm"));
-    assert!(error.contains("rank 2 (host1, pid") && error.contains("set transport to auto"), "{error}");
+    let error =
+        failure_to_connect(Layout::Blocks(2), |_, options| set(options, "transport", "shm"));
+    assert!(
+        error.contains("rank 2 (host1, pid") && error.contains("set transport to auto"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_bad_value_names_its_setting() {
-    for (key, value) in [("transport", "rdma"), ("cpu.chunk_bytes", "8"), ("keepalive", "NaN"), ("cpu.spin", "x")] {
+    for (key, value) in
+        [("transport", "rdma"), ("cpu.chunk_bytes", "8"), ("keepalive", "NaN"), ("cpu.spin", "x")]
+    {
         let mut options = GroupOptions::default();
         set(&mut options, key, value);
         let error = CpuBackend::new().probe(&options).unwrap_err();
@@ -36,7 +44,9 @@ fn ranks_talk_over_ipv6() {
     if std::net::TcpListener::bind("[::1]:0").is_err() {
         dist_test::skip!("needs IPv6 on loopback");
     }
-    let over_ipv6 = |_, options: &mut GroupOptions| options.address = std::net::Ipv6Addr::LOCALHOST.into();
-    let all = ranks_with(3, Layout::Blocks(2), over_ipv6).run(|group| group.all_gather_value(&group.rank()));
+    let over_ipv6 =
+        |_, options: &mut GroupOptions| options.address = std::net::Ipv6Addr::LOCALHOST.into();
+    let all = ranks_with(3, Layout::Blocks(2), over_ipv6)
+        .run(|group| group.all_gather_value(&group.rank()));
     assert_eq!(all, [[0, 1, 2]; 3]);
 }

@@ -1,5 +1,6 @@
 //! `distctl`, run as a user runs it.
 
 mod affinity;
+mod bench;
 mod doctor;
 mod topology;

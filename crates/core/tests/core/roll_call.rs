@@ -5,7 +5,11 @@ use dist_core::{Error, ErrorKind, MemoryStore, Result, RollCall};
 const LONG: Duration = Duration::from_secs(60);
 
 /// Runs one thread for each rank and size; each hands in its rank, and gets the sum plus that.
-fn meet(store: &MemoryStore, callers: &[(usize, usize)], timeout: Duration) -> Vec<Result<(String, usize)>> {
+fn meet(
+    store: &MemoryStore,
+    callers: &[(usize, usize)],
+    timeout: Duration,
+) -> Vec<Result<(String, usize)>> {
     let call = |rank, size| {
         RollCall::new(store, rank, size, "here", timeout).run(rank, |cards: Vec<(_, usize)>| {
             let sum: usize = cards.iter().map(|(_, card)| card).sum();

@@ -172,7 +172,7 @@ impl Case {
 
 #[test]
 fn every_call_in_every_layout_of_small_groups() {
-    for size in (2..=13).chain([17, 23]) {
+    for size in (2..=13_usize).chain([17, 23]) {
         for (hosts, cyclic) in
             [(size, false), (2, false), (size.div_ceil(2).max(2), true), (size.min(11), false)]
         {
