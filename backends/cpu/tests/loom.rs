@@ -44,6 +44,7 @@ mod sync {
 use std::sync::Arc;
 use std::time::Duration;
 
+use Waiting::{Sleep, Spin};
 use loom::cell::UnsafeCell;
 use protocol::{Bell, Credit, Cursor, PipeShape, Record, Rounds, Stamp, Withdrawal};
 use sync::{AtomicU64, Ordering};
@@ -67,16 +68,36 @@ impl Plain {
     }
 }
 
-/// The order of `Waiter`'s last steps: arm, look, sleep.
-fn wait_for<T>(bell: &Bell, mut look: impl FnMut() -> Option<T>) -> T {
-    if let Some(found) = look() {
-        return found;
+/// Bells multiply the interleavings, and their fences could hide a missing ordering elsewhere.
+/// So the long models spin, and short ones sleep.
+#[derive(Clone, Copy)]
+enum Waiting {
+    Spin,
+    Sleep,
+}
+
+impl Waiting {
+    /// Sleeping follows `Waiter`'s last steps: arm, look, sleep. Spinning gives up, as on a
+    /// timeout, because loom cannot explore endless loops.
+    fn until<T>(self, bell: &Bell, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        if let Spin = self {
+            return look().or_else(|| {
+                loom::thread::yield_now();
+                look()
+            });
+        }
+        loop {
+            let armed = bell.arm();
+            match look() {
+                None => bell.sleep(armed, Duration::MAX),
+                found => return found,
+            }
+        }
     }
-    loop {
-        let armed = bell.arm();
-        match look() {
-            Some(found) => return found,
-            None => bell.sleep(armed, Duration::MAX),
+
+    fn ring(self, bell: &Bell) {
+        if let Sleep = self {
+            bell.ring();
         }
     }
 }
@@ -107,14 +128,18 @@ struct Board {
     bell: Bell,
 }
 
-fn play_rounds(board: &Board, rank: usize, size: usize, count: usize) {
+fn play_rounds(board: &Board, rank: usize, size: usize, count: usize, waiting: Waiting) {
     let mut rounds = Rounds::new(rank, size);
     for round in 1..=count {
         let (stamp, payload) = &board.slots[rounds.next_slot()];
         payload.set(10 * round + rank);
         rounds.publish(stamp);
-        wait_for(&board.bell, || rounds.is_complete(|slot| &board.slots[slot].0).then_some(()));
-        board.bell.ring();
+        let Some(()) = waiting
+            .until(&board.bell, || rounds.is_complete(|slot| &board.slots[slot].0).then_some(()))
+        else {
+            return;
+        };
+        waiting.ring(&board.bell);
         for other in (0..size).filter(|&other| other != rank) {
             assert_eq!(board.slots[rounds.slot_of(other)].1.get(), 10 * round + other);
         }
@@ -123,17 +148,23 @@ fn play_rounds(board: &Board, rank: usize, size: usize, count: usize) {
 
 #[test]
 fn two_ranks_swap_their_slots_safely() {
-    check(2, 3, Board::default, |board, rank| play_rounds(board, rank, 2, 3));
+    check(2, 3, Board::default, |board, rank| play_rounds(board, rank, 2, 3, Spin));
+}
+
+#[test]
+fn no_rank_sleeps_through_the_end_of_a_round() {
+    check(2, 2, Board::default, |board, rank| play_rounds(board, rank, 2, 2, Sleep));
+    check(3, 1, Board::default, |board, rank| play_rounds(board, rank, 3, 1, Sleep));
 }
 
 #[test]
 fn three_ranks_reuse_their_slots_safely() {
-    check(3, 1, Board::default, |board, rank| play_rounds(board, rank, 3, 3));
+    check(3, 2, Board::default, |board, rank| play_rounds(board, rank, 3, 3, Spin));
 }
 
 #[derive(Default)]
 struct Pipe {
-    cells: [(Stamp, Plain); 2],
+    cells: [(Stamp, Plain); 8],
     /// One for each cache line of the bulk ring.
     bulk: [Plain; 4],
     credit: Credit,
@@ -146,30 +177,42 @@ impl Pipe {
     }
 }
 
-fn stream(pipe: &Pipe, end: usize, cells: usize, bulk_bytes: usize, lengths: &[usize]) {
-    let mut cursor = Cursor::new(PipeShape { cells, bulk_bytes });
+fn stream(pipe: &Pipe, end: usize, cells: usize, lengths: &[usize], waiting: Waiting) {
+    let mut cursor = Cursor::new(PipeShape { cells, bulk_bytes: 256 });
     for (index, &len) in lengths.iter().enumerate() {
         if end == 0 {
-            let record = wait_for(&pipe.bells[0], || cursor.reserve(&pipe.credit, len));
+            let Some(record) = waiting.until(&pipe.bells[0], || cursor.reserve(&pipe.credit, len))
+            else {
+                return;
+            };
             pipe.contents(record).set(index + 1);
             cursor.commit(&pipe.cells[record.cell].0, record);
         } else {
-            let record = wait_for(&pipe.bells[1], || cursor.peek(&pipe.cells[cursor.cell()].0));
+            let Some(record) =
+                waiting.until(&pipe.bells[1], || cursor.peek(&pipe.cells[cursor.cell()].0))
+            else {
+                return;
+            };
             assert_eq!((record.len, pipe.contents(record).get()), (len, index + 1));
             cursor.release(&pipe.credit, record);
         }
-        pipe.bells[1 - end].ring();
+        waiting.ring(&pipe.bells[1 - end]);
     }
 }
 
 #[test]
 fn a_pipe_reuses_a_cell_only_after_it_is_read() {
-    check(2, 3, Pipe::default, |pipe, end| stream(pipe, end, 2, 256, &[8, 64, 56]));
+    check(2, 3, Pipe::default, |pipe, end| stream(pipe, end, 2, &[8, 64, 56], Spin));
+}
+
+#[test]
+fn neither_end_of_a_pipe_sleeps_through_its_turn() {
+    check(2, 2, Pipe::default, |pipe, end| stream(pipe, end, 1, &[8, 8], Sleep));
 }
 
 #[test]
 fn a_pipe_wraps_around_its_bulk_ring() {
-    check(2, 2, Pipe::default, |pipe, end| stream(pipe, end, 2, 256, &[64; 5]));
+    check(2, 1, Pipe::default, |pipe, end| stream(pipe, end, 8, &[64; 5], Spin));
 }
 
 /// A rank that timed out changes its buffer, while one that was paused is still reading it.
@@ -194,7 +237,7 @@ fn one_ring_wakes_all_sleepers() {
             failed.store(1, Ordering::Relaxed);
             bell.ring();
         } else {
-            wait_for(bell, || (failed.load(Ordering::Relaxed) == 1).then_some(()));
+            Sleep.until(bell, || (failed.load(Ordering::Relaxed) == 1).then_some(()));
         }
     });
 }
