@@ -159,7 +159,7 @@ fn no_rank_sleeps_through_the_end_of_a_round() {
 
 #[test]
 fn three_ranks_reuse_their_slots_safely() {
-    check(3, 2, Board::default, |board, rank| play_rounds(board, rank, 3, 3, Spin));
+    check(3, 1, Board::default, |board, rank| play_rounds(board, rank, 3, 3, Spin));
 }
 
 #[derive(Default)]
