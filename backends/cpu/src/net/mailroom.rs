@@ -212,6 +212,10 @@ impl Desk {
         drowsy: bool,
     ) -> Result<bool, Stop> {
         let (inbox, tag) = (&mut self.inbox, wish.op.tag);
+        // Another thread is receiving with this tag, and may be halfway through a message.
+        if !request.has_begun && inbox.awaited.contains(&tag) {
+            return Ok(false);
+        }
         if !std::mem::replace(&mut request.has_begun, true) {
             inbox.awaited.push(tag);
         }
