@@ -258,11 +258,16 @@ impl Engine {
             })
         })
     }
+
+    /// Like [`failure`](Self::failure), for a rank that may leave its groups because of it.
+    pub(super) fn notice_failure(&self) -> Option<Error> {
+        self.failure().inspect(|error| self.world.logbook.overhear(&self.recorder, error))
+    }
 }
 
 impl Drop for Engine {
     /// Not every backend reports a failure that no call has met.
     fn drop(&mut self) {
-        self.failure().inspect(|error| self.world.logbook.overhear(&self.recorder, error));
+        self.notice_failure();
     }
 }

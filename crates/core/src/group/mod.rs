@@ -132,7 +132,7 @@ impl Group {
 
     /// The failure that has ended this group, even if no call has met it yet.
     pub fn failure(&self) -> Option<Error> {
-        self.engine.failure()
+        self.engine.notice_failure()
     }
 
     /// This rank's totals in this group.
