@@ -47,6 +47,8 @@ use dist_core::backend::Connect;
 use dist_core::{Backend, Communicator, Error, GroupOptions, Result};
 
 use crate::config::{Config, Transport};
+#[cfg(fuzzing)]
+pub use crate::control::fuzz::fuzz_frames;
 use crate::reduce::Vectors;
 
 /// The backend named `cpu`.

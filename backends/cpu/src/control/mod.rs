@@ -5,6 +5,8 @@
 //! cut network fails their keepalive probes, and whoever notices floods the cause to everyone.
 
 mod exit;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod inquiry;
 mod link;
 pub(crate) mod message;
