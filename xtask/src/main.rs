@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bench;
+mod chaos;
 mod gpu_check;
 mod rpc_bench;
 mod store_scaling;
@@ -25,6 +26,7 @@ enum Command {
     Bench(bench::Args),
     GpuCheck(gpu_check::Args),
     RpcBench(rpc_bench::Args),
+    Chaos(chaos::Args),
     StoreScaling(store_scaling::Args),
 }
 
@@ -33,6 +35,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Bench(args) => bench::run(args),
         Command::GpuCheck(args) => gpu_check::run(args),
         Command::RpcBench(args) => rpc_bench::run(args),
+        Command::Chaos(args) => chaos::run(args),
         Command::StoreScaling(args) => store_scaling::run(args),
     }
 }

@@ -1,0 +1,221 @@
+//! What a seed stands for: a job, and the fault that befalls it.
+
+use std::time::Duration;
+
+use dist_core::{DType, ReduceOp};
+
+/// How many ways the world is divided at once. The first is the world itself.
+pub(super) const DIVISIONS: usize = 3;
+
+/// SplitMix64.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ mixed >> 31) % bound as u64) as usize
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// Below `2^bits`, with each magnitude as likely as the next.
+    fn magnitude(&mut self, bits: usize) -> usize {
+        let bound = 2 << self.below(bits);
+        self.below(bound)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Operation {
+    Barrier,
+    AllReduce,
+    BackgroundAllReduce,
+    SharedAllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    UnevenAllToAll,
+    /// Each rank sends to the next and receives from the one before.
+    Ring,
+}
+
+const OPERATIONS: [Operation; 13] = {
+    use Operation::*;
+    [
+        Barrier,
+        AllReduce,
+        BackgroundAllReduce,
+        SharedAllReduce,
+        Reduce,
+        Broadcast,
+        AllGather,
+        Gather,
+        Scatter,
+        ReduceScatter,
+        AllToAll,
+        UnevenAllToAll,
+        Ring,
+    ]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Call {
+    pub(super) operation: Operation,
+    pub(super) dtype: DType,
+    pub(super) count: usize,
+    pub(super) reduce: ReduceOp,
+    /// Taken modulo the group's size.
+    pub(super) root: usize,
+}
+
+impl Call {
+    fn draw(random: &mut Random) -> Self {
+        Self {
+            operation: random.pick(&OPERATIONS),
+            dtype: random.pick(&[DType::I32, DType::I64, DType::F32, DType::F64]),
+            count: random.magnitude(12),
+            reduce: random.pick(&[ReduceOp::Sum, ReduceOp::Max]),
+            root: random.below(64),
+        }
+    }
+
+    /// A call that differs in one respect, if every rank is sure to find out in this very call.
+    fn spoil(self, random: &mut Random) -> Option<Self> {
+        use Operation::*;
+        let other = if self.operation == AllGather { Broadcast } else { AllGather };
+        let dtype = if self.dtype == DType::F32 { DType::I32 } else { DType::F32 };
+        let reduce = if self.reduce == ReduceOp::Sum { ReduceOp::Max } else { ReduceOp::Sum };
+        Some(match (self.operation, random.below(5)) {
+            (Ring | SharedAllReduce, _) => return None,
+            (Barrier, _) | (_, 0) => Self { operation: other, ..self },
+            (UnevenAllToAll, _) | (_, 1) => Self { dtype, ..self },
+            (AllReduce | BackgroundAllReduce | Reduce | ReduceScatter, 2) => {
+                Self { reduce, ..self }
+            }
+            (Reduce | Broadcast | Gather | Scatter, 3) => Self { root: self.root + 1, ..self },
+            _ => Self { count: self.count + 1 + random.magnitude(12), ..self },
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Step {
+    /// Replaces a division's groups with those of the ranks that have one colour.
+    Divide { division: usize, colours: Vec<u64>, by_split: bool },
+    /// Every rank makes the call in its group of the division.
+    Call { division: usize, call: Call },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Fault {
+    None,
+    Kill,
+    /// A kill, after which the others shrink the world and go on.
+    KillAndRecover,
+    KillInInit,
+    Exit,
+    Abort,
+    ShortPause,
+    /// A pause that outlasts the deadline.
+    Suspend,
+    Mismatch(Call),
+}
+
+impl Fault {
+    pub(super) fn name(self) -> String {
+        format!("{self:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+    }
+
+    /// Whether the victim never reports.
+    pub(super) fn is_fatal(self) -> bool {
+        matches!(
+            self,
+            Self::Kill | Self::KillAndRecover | Self::KillInInit | Self::Exit | Self::Suspend
+        )
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    /// Each rank's host.
+    pub(super) hosts: Vec<usize>,
+    pub(super) settings: Vec<(&'static str, &'static str)>,
+    pub(super) fault: Fault,
+    pub(super) victim: usize,
+    /// The fault strikes `delay` after the victim reaches this step.
+    pub(super) moment: usize,
+    pub(super) delay: Duration,
+    pub(super) steps: Vec<Step>,
+}
+
+impl Plan {
+    pub(super) fn new(seed: u64) -> Self {
+        let random = &mut Random(seed);
+        let size = random.pick(&[2, 3, 3, 4, 4, 4, 5, 5, 6, 7, 9]);
+        let layout = random.below(3);
+        let hosts = (0..size).map(|rank| [0, rank, random.below(3)][layout]).collect();
+        let choices: [(_, &[_]); 6] = [
+            ("deterministic", &["false", "false", "true"]),
+            ("cpu.chunk_bytes", &["1024", "131072"]),
+            ("cpu.one_shot_bytes", &["64", "32768"]),
+            ("cpu.zero_copy_bytes", &["64", "16384"]),
+            ("cpu.tcp_chunk_bytes", &["2048", "524288"]),
+            ("cpu.tcp_one_shot_bytes", &["64", "32768"]),
+        ];
+        let settings = choices.map(|(key, values)| (key, random.pick(values))).to_vec();
+        let victim = random.below(size);
+        let (steps, has_company) = draw_steps(random, size, victim);
+        let moment = random.below(steps.len());
+        let fault = match (random.below(100), &steps[moment]) {
+            (0..3, _) => Fault::KillInInit,
+            (3..9, _) => Fault::Suspend,
+            (9..15, _) => Fault::None,
+            (15..25, _) => Fault::ShortPause,
+            (25..33, _) => Fault::Exit,
+            (33..41, _) => Fault::Abort,
+            (41..54, _) => Fault::KillAndRecover,
+            (54..90, Step::Call { call, .. }) if has_company[moment] => {
+                call.spoil(random).map_or(Fault::Kill, Fault::Mismatch)
+            }
+            _ => Fault::Kill,
+        };
+        let micros =
+            if fault == Fault::KillInInit { random.below(30_000) } else { random.magnitude(13) };
+        let delay = Duration::from_micros(micros as u64);
+        Self { hosts, settings, fault, victim, moment, delay, steps }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.hosts.len()
+    }
+}
+
+/// The steps, and for each whether `victim` has a group of more than itself in it.
+fn draw_steps(random: &mut Random, size: usize, victim: usize) -> (Vec<Step>, Vec<bool>) {
+    let mut divisions: [Option<Vec<u64>>; DIVISIONS] = Default::default();
+    divisions[0] = Some(vec![0; size]);
+    let draw = |_| {
+        let division = random.below(DIVISIONS);
+        match &divisions[division] {
+            Some(colours) if division == 0 || random.below(6) > 0 => {
+                let company = colours.iter().filter(|&&it| it == colours[victim]).count() > 1;
+                (Step::Call { division, call: Call::draw(random) }, company)
+            }
+            _ => {
+                let (most, by_split) = (1 + random.below(3), random.below(2) == 0);
+                let colours: Vec<_> = (0..size).map(|_| random.below(most) as u64).collect();
+                divisions[division] = Some(colours.clone());
+                (Step::Divide { division, colours, by_split }, false)
+            }
+        }
+    };
+    (0..16).map(draw).unzip()
+}
