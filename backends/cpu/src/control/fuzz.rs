@@ -49,7 +49,12 @@ mod tests {
                 1 => Message::Dial(Lane::Messages),
                 2 => Message::Status { rank, version: b, status },
                 3 => Message::Failed(error.with_peer(rank)),
-                _ => Message::Left(Departure { rank, completed: b, cause: Some(error) }),
+                _ => Message::Left(Departure {
+                    rank,
+                    completed: b,
+                    device_calls: vec![(rank, b)],
+                    cause: Some(error),
+                }),
             }
         })
     }
