@@ -211,27 +211,48 @@ impl Group {
         if let Some(failure) = self.failure() {
             return Err(self.engine.poison(failure));
         }
-        let (world, parent) = (&self.engine.world, Arc::downgrade(&self.engine));
+        let world = &self.engine.world;
+        let members: Arc<[usize]> = ranks.iter().map(|&rank| self.members()[rank]).collect();
+        let store = Arc::new(PrefixStore::new(&world.id, world.store.clone()));
+        let key = u128::from_le_bytes(digest(encode(&(name, &*members))?));
+        let place = Arc::new(PrefixStore::new(format!("{key:x}"), store.clone()));
+        // A member that has its new group may rightly leave this one while others still connect.
+        let unfinished = |place_in_parent: usize| format!("unfinished/{place_in_parent}");
+        let marks = place.clone();
+        let is_unfinished = move |it| matches!(marks.try_get(&unfinished(it)), Ok(Some(_)));
         let founding = Founding {
             name,
-            members: ranks.iter().map(|&rank| self.members()[rank]).collect(),
+            members,
             rank,
-            store: Arc::new(PrefixStore::new(&world.id, world.store.clone())),
+            store,
             origin: how.map(|how| (&*self.engine, how)),
             wait: self.timeout,
-            parent_failure: FailureWatch::new(move || parent.upgrade()?.failure()),
+            parent_failure: self.watch_members(ranks, is_unfinished),
         };
-        // Only while meeting: later, a member that has its new group may rightly drop this one.
-        let (parent, awaited) = (self.engine.clone(), ranks.to_vec());
-        let watch = FailureWatch::new(move || {
-            parent.failure().or_else(|| awaited.iter().find_map(|&it| parent.host.departure(it)))
-        });
-        let key = u128::from_le_bytes(digest(encode(&(name, &*founding.members))?));
-        let store = Arc::new(PrefixStore::new(format!("{key:x}"), founding.store.clone()));
-        founding
-            .meet(&UntilFailure { store, watch }, &world.backends, &world.options)
+        let lobby =
+            UntilFailure { store: place.clone(), watch: self.watch_members(ranks, |_| true) };
+        // A lost store fails the meeting too, which says why.
+        let _ = place.set(&unfinished(self.rank()), b"");
+        let group = founding
+            .meet(&lobby, &world.backends, &world.options)
             .and_then(|id| founding.connect(id, world.clone(), self.timeout))
-            .inspect_err(|error| world.logbook.report(None, error))
+            .inspect_err(|error| world.logbook.report(None, error))?;
+        let _ = place.delete(&unfinished(self.rank()));
+        Ok(group)
+    }
+
+    /// A watch for this group's failure, or the departure of one of `ranks` that `is_needed`.
+    fn watch_members(
+        &self,
+        ranks: &[usize],
+        is_needed: impl Fn(usize) -> bool + Send + Sync + 'static,
+    ) -> FailureWatch {
+        let (engine, ranks) = (Arc::downgrade(&self.engine), ranks.to_vec());
+        FailureWatch::new(move || {
+            let engine = engine.upgrade()?;
+            let missed = |&rank: &usize| engine.host.departure(rank).filter(|_| is_needed(rank));
+            engine.failure().or_else(|| ranks.iter().find_map(missed))
+        })
     }
 
     fn place_in(&self, ranks: &[usize]) -> Result<usize> {
