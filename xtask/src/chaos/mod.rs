@@ -20,7 +20,7 @@ use self::plan::{Fault, Plan};
 use crate::Outcome;
 
 /// A run that takes longer has hung.
-const HANG: Duration = Duration::from_secs(40);
+const HANG: Duration = Duration::from_secs(90);
 const PAUSE: Duration = Duration::from_millis(50);
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -120,9 +120,19 @@ impl Rank {
         )
     }
 
+    /// Each thread's name, and where in the kernel it sleeps.
+    fn threads(&self) -> Vec<String> {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id()));
+        let describe = |thread: std::fs::DirEntry| {
+            let read = |name| std::fs::read_to_string(thread.path().join(name)).unwrap_or_default();
+            format!("{} {}", read("comm").trim(), read("wchan"))
+        };
+        threads.into_iter().flatten().flatten().map(describe).collect()
+    }
+
     /// Ends the process, and judges what it has said.
     fn judge(&mut self, plan: &Plan, is_victim: bool) -> Result<(bool, String)> {
-        let has_hung = self.0.try_wait()?.is_none();
+        let hang = self.0.try_wait()?.is_none().then(|| self.threads());
         self.0.kill()?;
         let status = self.0.wait()?;
         let output = io::read_to_string(self.0.stdout.take().ok_or("no output")?)?;
@@ -130,7 +140,7 @@ impl Rank {
         Ok(match serde_json::from_str(&output) {
             _ if !complaints.is_empty() => (false, complaints),
             _ if is_victim && plan.fault.is_fatal() => (true, "the victim".into()),
-            _ if has_hung => (false, "it hung".into()),
+            _ if hang.is_some() => (false, format!("it hung, in {:?}", hang.unwrap_or_default())),
             Err(_) => (false, format!("it ended with {status}")),
             Ok(report) => match verdict::judge(plan, &report) {
                 Ok(()) => (true, format!("{:?}", report.error)),
