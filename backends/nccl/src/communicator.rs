@@ -58,26 +58,24 @@ impl NcclCommunicator {
         // All ranks must group collectives alike, but need not batch them alike. The rows of one
         // all-gather are sure to be the same everywhere.
         let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1;
-        for ops in ops.chunks(if as_one { ops.len() } else { 1 }) {
+        for (ops, index) in ops.chunks(if as_one { ops.len() } else { 1 }).zip(0..) {
+            let context = Context::new(context.sequence + index, context.timeout);
             let ordered = staging.as_mut().and_then(|it| Some((it.kernel_for(&ops[0])?, it)));
             // SAFETY: the caller's promise. `issue` passes the link's communicator under its lock,
             // and the watchdog keeps the staging resources until `self` is dropped.
             unsafe {
                 match ordered {
-                    Some((kernel, it)) => {
-                        it.reduce(link, &ops[0], kernel, capture, context.timeout)
-                    }
+                    Some((kernel, it)) => it.reduce(link, &ops[0], kernel, capture, context),
                     None => link.issue(context.timeout, |comm| {
                         Calls::group(link, comm, |calls| ops.iter().for_each(|op| calls.add(op)))
                     }),
                 }?;
+                if capture.is_none() {
+                    link.ledger.track(ops, context).map_err(own)?;
+                }
             }
         }
-        match capture {
-            // SAFETY: the caller vouches for the stream.
-            None => unsafe { link.ledger.track(ops, context) }.map_err(own),
-            Some(_) => Ok(()),
-        }
+        Ok(())
     }
 }
 

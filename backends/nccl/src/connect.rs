@@ -106,7 +106,8 @@ fn staging_bytes(request: &Connect) -> Result<Option<usize>> {
         bytes if allowed.contains(&bytes) => Ok(Some(bytes)),
         bytes => {
             let message = format!(
-                "setting nccl.staging_bytes is {bytes}, but {size} ranks need from {} bytes to 64 GiB",
+                "setting nccl.staging_bytes is {bytes}, but {size} ranks need from {} bytes to \
+                 64 GiB",
                 allowed.start()
             );
             Err(Error::new(ErrorKind::Config, message))

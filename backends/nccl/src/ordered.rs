@@ -12,9 +12,8 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::time::Duration;
 
-use dist_core::backend::{Op, RawBuf};
+use dist_core::backend::{Context, Op, RawBuf};
 use dist_core::{DType, OpKind, ReduceOp, Result};
 
 use crate::calls::{Calls, part};
@@ -27,6 +26,8 @@ use crate::sys::Stream;
 pub(crate) const SLOT_ALIGNMENT: usize = 16;
 /// Up to this many staged bytes, saving a step is worth more than saving bandwidth.
 const SMALL: usize = 1 << 20;
+/// A launch blocks once CUDA's queue is full, so a long call needs its deadline before then.
+const ROUNDS_UNWATCHED: u64 = 32;
 
 /// What a [`Staging`] points to. It must outlive every call.
 pub(crate) type Resources = (Memory, Module);
@@ -74,12 +75,12 @@ impl Staging {
         op: &Op<'_>,
         kernel: Kernel,
         capture: Option<u64>,
-        timeout: Duration,
+        context: Context,
     ) -> Result<()> {
         let (stream, dtype) = (op.input.stream, op.input.dtype);
         let mut slots = op.input;
         (slots.ptr, slots.count) = (self.address as *mut u8, self.bytes / dtype.size());
-        let reduction = Reduction { link, op, kernel, slots, timeout };
+        let reduction = Reduction { link, op, kernel, slots, context, captured: capture.is_some() };
         let last = &mut self.last_use[usize::from(capture.is_some())];
         // SAFETY: the caller's promise.
         unsafe {
@@ -99,7 +100,8 @@ struct Reduction<'a> {
     op: &'a Op<'a>,
     kernel: Kernel,
     slots: RawBuf,
-    timeout: Duration,
+    context: Context,
+    captured: bool,
 }
 
 impl Reduction<'_> {
@@ -147,7 +149,7 @@ impl Reduction<'_> {
         let slot_bytes = self.slots.bytes() / self.link.size() / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
         let slot = slot_bytes / mine.dtype.size();
         let longest = parts.clone().map(|part| part.len()).max().unwrap_or(0);
-        for start in (0..longest).step_by(slot) {
+        for (start, round) in (0..longest).step_by(slot).zip(1_u64..) {
             let chunk = |it: RawBuf| part(it, start.min(it.count)..it.count.min(start + slot));
             let result = chunk(mine);
             // SAFETY: the caller's promise, and a chunk fits its slot. In place, the kernel
@@ -160,6 +162,10 @@ impl Reduction<'_> {
                     }
                 })?;
                 self.fold(result, slot)?;
+                if round % ROUNDS_UNWATCHED == 0 && !self.captured {
+                    let tracked = self.link.ledger.track(&[*self.op], self.context);
+                    tracked.map_err(|error| self.link.own(error))?;
+                }
             }
         }
         Ok(())
@@ -167,7 +173,7 @@ impl Reduction<'_> {
 
     unsafe fn exchange(&self, body: impl FnOnce(&mut Calls<'_>)) -> Result<()> {
         // SAFETY: `issue` passes the link's communicator, under its lock.
-        self.link.issue(self.timeout, |comm| unsafe { Calls::group(self.link, comm, body) })
+        self.link.issue(self.context.timeout, |comm| unsafe { Calls::group(self.link, comm, body) })
     }
 
     /// Combines the slots, which start `stride` elements apart, into `result`.

@@ -92,13 +92,13 @@ impl Config {
 macro_rules! table {
     (
         $(fn $name:ident($($argument:ty),*) -> $result:ty;)*
-        $(newer fn $newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)*
+        $(newer fn $newer:ident($($takes:ty),*) -> $gives:ty;)*
     ) => {
         /// The functions of one loaded library.
         #[derive(Debug)]
         pub(crate) struct Table {
             $(pub(crate) $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-            $(pub(crate) $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
+            $(pub(crate) $newer: Option<unsafe extern "C" fn($($takes),*) -> $gives>,)*
         }
 
         impl Table {
@@ -125,7 +125,7 @@ macro_rules! table {
         #[cfg(test)]
         pub(crate) const PROTOTYPES: &[(&str, &[&str], &str)] = &[
             $((stringify!($name), &[$(stringify!($argument)),*], stringify!($result)),)*
-            $((stringify!($newer), &[$(stringify!($newer_argument)),*], stringify!($newer_result)),)*
+            $((stringify!($newer), &[$(stringify!($takes)),*], stringify!($gives)),)*
         ];
     };
 }

@@ -1,6 +1,6 @@
 //! Checks the NCCL backend on a GPU host that has neither Rust nor a network.
 //!
-//! `cargo xtask gpu-check` builds it. Each check runs in processes of its own, under a hard timeout.
+//! `cargo xtask gpu-check` builds it. Each check has its own processes and a hard timeout.
 
 mod checks;
 mod machine;
@@ -33,7 +33,7 @@ struct Cli {
     #[arg(long, value_parser = clap::value_parser!(u8).range(2..=64))]
     ranks: Option<u8>,
     /// Seconds after which a check's processes are killed
-    #[arg(long, default_value_t = 120, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 240, value_parser = clap::value_parser!(u64).range(1..))]
     timeout: u64,
     /// The path of libnccl.so.2 [default: the loader's, or else that of python3's wheel]
     #[arg(long, env = "DIST_NCCL_LIBRARY")]

@@ -1,4 +1,5 @@
 //! The CUDA driver's functions, as far as the backend and cudarc's safe types call them.
+#![allow(clippy::unit_arg, reason = "`ok(action)` is a call that cannot fail")]
 
 use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
@@ -109,7 +110,7 @@ export! {
         ok(Stream::or_default(on).push(move || memory::write(to, &vec![byte; bytes])))
     }
 
-    fn cuStreamCreate(stream: *mut &'static Stream, _: u32) -> i32 { give(stream, Stream::create()) }
+    fn cuStreamCreate(out: *mut &'static Stream, _: u32) -> i32 { give(out, Stream::create()) }
     fn cuStreamDestroy_v2(stream: &Stream) -> i32 { ok(stream.destroy()) }
     fn cuStreamQuery(on: On) -> i32 { readiness(Stream::or_default(on).is_idle()) }
     fn cuStreamSynchronize(on: On) -> i32 {
@@ -179,6 +180,7 @@ export! {
         let arguments = unsafe { std::slice::from_raw_parts(arguments, kernel.parameters.len()) };
         let arguments: Vec<u64> = arguments.iter().map(|argument| **argument).collect();
         let stream = Stream::or_default(on);
+        stream.wait_for_room();
         ok(stream.push(move || {
             crate::wait_until(|| !stream.gpu.has("our kernels are slow"));
             kernel.run(blocks, block, &arguments);

@@ -21,10 +21,11 @@ const IN_PROGRESS: i32 = 7;
 
 type On = Option<&'static Stream>;
 type Handle = &'static Comm;
+type Call = (Handle, &'static Stream, Task);
 
 thread_local! {
     pub(crate) static VERSION: Cell<i32> = const { Cell::new(22809) };
-    static GROUP: RefCell<Option<Vec<(Handle, &'static Stream, Task)>>> = const { RefCell::new(None) };
+    static GROUP: RefCell<Option<Vec<Call>>> = const { RefCell::new(None) };
 }
 
 #[repr(C)]
@@ -206,7 +207,7 @@ fn add(comm: Handle, on: On, task: Task) -> i32 {
     grouped.map_or_else(|| submit(&[call]), |()| SUCCESS)
 }
 
-fn submit(calls: &[(Handle, &'static Stream, Task)]) -> i32 {
+fn submit(calls: &[Call]) -> i32 {
     let Some(&(comm, stream, _)) = calls.first() else { return SUCCESS };
     require(std::ptr::eq(comm.gpu, stream.gpu), "a stream must be on its communicator's GPU");
     let tasks = calls.iter().map(|(_, _, task)| *task).collect();
@@ -253,7 +254,7 @@ export! {
         comm.start_thread(move || {
             let mine = [colour.to_be_bytes(), key.to_be_bytes()].concat();
             let Some(all) = comm.wire.all_gather(Lane::Split, &mine) else { return INTERNAL_ERROR };
-            let mut ranks: Vec<_> = (0..all.len()).filter(|&it| all[it][..4] == mine[..4]).collect();
+            let mut ranks = Vec::from_iter((0..all.len()).filter(|&it| all[it][..4] == mine[..4]));
             ranks.sort_by_key(|&rank| &all[rank]);
             if colour < 0 { SUCCESS } else { comm.bear(name, &ranks, cradle) }
         });
@@ -279,7 +280,7 @@ export! {
         require(count > 0 && comm.enter().revoked, "a shrink needs a quiet parent and a lost rank");
         // SAFETY: the caller passes that many ranks.
         let lost = unsafe { std::slice::from_raw_parts(lost, count as usize) };
-        let ranks: Vec<_> = (0..comm.wire.size).filter(|&it| !lost.contains(&(it as i32))).collect();
+        let ranks = Vec::from_iter((0..comm.wire.size).filter(|&it| !lost.contains(&(it as i32))));
         comm.start_thread(move || match comm.bear("shrunk".into(), &ranks, cradle) {
             _ if comm.gpu.has("shrinking fails") => INTERNAL_ERROR,
             code => code,

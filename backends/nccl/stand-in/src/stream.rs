@@ -76,6 +76,11 @@ impl Stream {
         lock(&self.queue).as_ref().is_some_and(|queue| queue.send(work).is_ok())
     }
 
+    /// A launch blocks while the queue is full.
+    pub(crate) fn wait_for_room(&self) {
+        crate::wait_until(|| self.unfinished.load(Ordering::SeqCst) < 256);
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         self.unfinished.load(Ordering::SeqCst) == 0
     }

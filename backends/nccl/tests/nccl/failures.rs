@@ -1,11 +1,11 @@
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use dist_core::{Call, ErrorKind};
+use dist_core::{Call, ErrorKind, ReduceOp};
 use dist_nccl::{input, output, wait};
 
-use crate::rig::{Bench, Gpu, SHORT, assert_says, each_rank, eventually, failure_of, ranks};
-use crate::suite::cuda;
+use crate::rig::{Bench, Gpu, SHORT, assert_says, each_rank, eventually, failure_of, ranks, set};
+use crate::suite::{cuda, stream_for};
 
 #[test]
 fn an_error_in_the_background_reaches_every_rank_in_nccls_words_and_frees_their_streams() {
@@ -94,6 +94,24 @@ fn a_hung_kernel_among_many_ranks_says_how_to_find_the_culprit() {
     for error in errors {
         assert_says(&error, &["rank 0 did not", "one of ranks 1-2", "DIST_CHECK_DEVICE_CALLS"]);
     }
+}
+
+#[test]
+fn a_deterministic_call_that_fills_cudas_queue_has_a_deadline() {
+    let ranks = ranks(2).options(|_, options| {
+        options.deterministic = true;
+        set(options, "nccl.staging_bytes", 32);
+    });
+    ranks.run(|group| {
+        let stream = stream_for(group)?;
+        if group.rank() == 0 {
+            let mut long = cuda(stream.alloc_zeros::<f32>(8000))?;
+            let hurried = group.with_timeout(3 * SHORT);
+            hurried.all_reduce(&mut output(&mut long, &stream)?, ReduceOp::Sum).unwrap_err();
+        }
+        assert_says(&failure_of(group), &["waiting for rank 1"]);
+        Ok(())
+    });
 }
 
 #[test]
