@@ -202,6 +202,10 @@ unsafe impl Communicator for Link {
         }
     }
 
+    fn departure(&self, rank: usize) -> Option<Error> {
+        Some(self.lost(rank, self.news().ok()?.left.get(&rank)?))
+    }
+
     fn waited(&self) -> Duration {
         Duration::from_nanos(self.waited_nanos.load(Ordering::Relaxed))
     }

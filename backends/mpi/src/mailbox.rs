@@ -87,6 +87,9 @@ pub(crate) fn brief(error: &Error) -> Error {
     error.peer().into_iter().fold(Error::new(error.kind(), start + "..."), Error::with_peer)
 }
 
+/// An envelope, and the bytes that came with it.
+pub(crate) type Message = (Envelope, Vec<u8>);
+
 #[derive(Debug)]
 pub(crate) struct Mailbox {
     pub(crate) comm: Comm,
@@ -97,7 +100,7 @@ pub(crate) struct Mailbox {
     /// How many collectives this rank has begun.
     pub(crate) begun: u64,
     /// Messages that no receive has taken yet, by sender and tag.
-    messages: HashMap<(usize, u32), VecDeque<(Envelope, Vec<u8>)>>,
+    messages: HashMap<(usize, u32), VecDeque<Message>>,
     /// How many collectives each rank that answered `WhoIsThere` had begun.
     pub(crate) here: BTreeMap<usize, u64>,
     pub(crate) left: BTreeMap<usize, Farewell>,
@@ -170,7 +173,7 @@ impl Mailbox {
     }
 
     /// The oldest message from `from` with `tag`.
-    pub(crate) fn take(&mut self, from: usize, tag: u32) -> Option<(Envelope, Vec<u8>)> {
+    pub(crate) fn take(&mut self, from: usize, tag: u32) -> Option<Message> {
         let queue = self.messages.get_mut(&(from, tag))?;
         let message = queue.pop_front();
         if queue.is_empty() {

@@ -223,6 +223,8 @@ typedef struct dist_plugin {
 
     /* Fails with whatever has ended the communicator, even if no call has met it yet. */
     dist_status (*failure)(void *communicator, const dist_reply *reply);
+    /* Fails with the error for waiting on `rank` of the group, if that is known to have left. */
+    dist_status (*departure)(void *communicator, size_t rank, const dist_reply *reply);
     /* How long calls have waited for other ranks so far. */
     uint64_t (*waited_ns)(void *communicator);
     /* A collective. Gives zeroed memory, aligned to 8 bytes, that can be reduced with no staging

@@ -171,6 +171,7 @@ structs! {
         abort: function!((Handle, *const Error)),
         destroy: function!((Handle)),
         failure: function!((Handle, *const Reply) -> Status),
+        departure: function!((Handle, usize, *const Reply) -> Status),
         waited_ns: function!((Handle) -> u64),
         alloc_shared: function!(
             (Handle, usize, *const Context, *mut *mut u8, *mut Handle, *const Reply) -> Status

@@ -8,7 +8,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives};
 use mpi::{Threading, ffi};
 
 use crate::job::{assert_fails, ranks};
-use crate::results::next_communicator_id;
+use crate::spy;
 
 fn sum_both_ways(theirs: &impl Communicator, ours: &Group) -> Result<()> {
     let (mut by_them, mut by_us) = (0, [theirs.rank() + 1]);
@@ -58,9 +58,9 @@ fn an_mpi_error_is_returned_with_its_code() {
         let world = rank.world()?;
         if world.rank() == 1 {
             let long = [0_u8; 3900];
-            // SAFETY: the handle before the next is the group's, and the buffer is long enough.
+            // SAFETY: the handle is the world group's, and the buffer is as long as its count.
             unsafe {
-                let ours = ffi::RSMPI_Comm_f2c(next_communicator_id() - 1);
+                let ours = ffi::RSMPI_Comm_f2c(spy::live_communicators()[0]);
                 ffi::MPI_Send(long.as_ptr().cast(), 3900, ffi::RSMPI_UINT8_T, 0, 0, ours);
             }
         }

@@ -96,6 +96,7 @@ fn buffers_are_left_alone_after_a_timeout_in_mid_transfer() {
         let signal = |signal| unsafe { libc::kill(pid[0] as i32, signal) };
         // Millions of rounds, so that rank 0 is stopped long before the end.
         let mut bytes = vec![1 - world.rank() as u8; 1 << 28];
+        other.barrier()?;
         if world.rank() == 0 {
             assert_fails(world.broadcast(&mut bytes, 0), Timeout, &["rank 0"]);
         } else {
@@ -134,8 +135,12 @@ fn a_message_that_never_comes_or_is_never_taken_names_the_peer() {
 
 #[test]
 fn a_rank_that_leaves_is_named_at_once() {
-    let calls: [fn(&Group) -> Result<()>; 3] =
-        [Group::barrier, |it| it.recv(&mut [0_u8], 2, 0), |it| it.send(&[0_u8; 10_000], 2, 0)];
+    let calls: [fn(&Group) -> Result<()>; 4] = [
+        Group::barrier,
+        |it| it.recv(&mut [0_u8], 2, 0),
+        |it| it.send(&[0_u8; 10_000], 2, 0),
+        |it| it.subgroup("pair", &[it.rank(), 2]).map(drop),
+    ];
     ranks(3, |rank| {
         for call in calls {
             let world = rank.world()?;

@@ -6,3 +6,4 @@ mod embedded;
 mod failures;
 mod job;
 mod results;
+mod spy;

@@ -4,6 +4,7 @@ use dist_core::{Call, ErrorKind, ReduceOp, Result};
 use dist_test::conformance::Suite;
 
 use crate::job::{PATIENCE, Rank, assert_fails, ranks, ranks_with};
+use crate::spy;
 
 /// The whole suite, with no promise waived.
 fn conform(rank: &Rank, deterministic: bool, chunk_bytes: Option<usize>) -> Result<()> {
@@ -78,7 +79,6 @@ fn a_world_may_be_some_of_the_processes_in_another_order() {
 fn groups_are_freed_and_their_unread_messages_go_with_them() {
     ranks(2, |rank| {
         let world = rank.world()?;
-        let mut ids = std::collections::BTreeSet::new();
         for round in 0..100_u64 {
             let (group, mut got) = (world.subgroup("again", &[0, 1])?, [0_u64]);
             let peer = 1 - group.rank();
@@ -86,25 +86,10 @@ fn groups_are_freed_and_their_unread_messages_go_with_them() {
             assert_eq!(got, [round]);
             group.send(&[u64::MAX], peer, 0)?;
             group.all_reduce(&mut got, ReduceOp::Sum)?;
-            ids.insert(next_communicator_id());
         }
-        assert!(ids.len() < 20, "{ids:?}");
+        assert!((1..10).contains(&spy::live_communicators().len()));
         Ok(())
     });
-}
-
-/// Fortran handles are small numbers, of which MPI gives out the lowest that is free.
-#[allow(unsafe_code)]
-pub(crate) fn next_communicator_id() -> i32 {
-    use mpi::ffi;
-    // SAFETY: MPI runs, and the communicator is freed once.
-    unsafe {
-        let mut comm = ffi::RSMPI_COMM_NULL;
-        ffi::MPI_Comm_dup(ffi::RSMPI_COMM_SELF, &mut comm);
-        let id = ffi::RSMPI_Comm_c2f(comm);
-        ffi::MPI_Comm_free(&mut comm);
-        id
-    }
 }
 
 #[test]

@@ -91,6 +91,7 @@ pub unsafe fn enter(
             abort: Some(abort),
             destroy: Some(destroy),
             failure: Some(failure),
+            departure: Some(departure),
             waited_ns: Some(waited_ns),
             alloc_shared: Some(alloc_shared),
             free_shared: Some(free_shared),
@@ -223,6 +224,11 @@ unsafe extern "C" fn destroy(handle: Handle) {
 unsafe extern "C" fn failure(handle: Handle, reply: *const Reply) -> Status {
     // SAFETY: see the module's note.
     unsafe { serve(reply, || opened(handle).communicator.failure().map_or(Ok(DONE), Err)) }
+}
+
+unsafe extern "C" fn departure(handle: Handle, rank: usize, reply: *const Reply) -> Status {
+    // SAFETY: see the module's note.
+    unsafe { serve(reply, || opened(handle).communicator.departure(rank).map_or(Ok(DONE), Err)) }
 }
 
 unsafe extern "C" fn waited_ns(handle: Handle) -> u64 {

@@ -102,8 +102,8 @@ impl Store for Lent<abi::Store> {
 
     fn add(&self, key: &str, delta: i64) -> Result<i64> {
         let (key, mut total) = (Bytes::lend(key), 0);
-        // SAFETY: as in `set`.
         self.call(|it| {
+            // SAFETY: as in `set`.
             demand(|reply| unsafe { (it.add)(it.this, key, delta, &mut total, reply) })
         })?;
         Ok(total)

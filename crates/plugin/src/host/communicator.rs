@@ -67,6 +67,12 @@ unsafe impl Communicator for Loaded {
         ask(|reply| unsafe { failure(self.handle, reply) }).err()
     }
 
+    fn departure(&self, rank: usize) -> Option<Error> {
+        let departure = self.functions.table.departure?;
+        // SAFETY: the handle is live.
+        ask(|reply| unsafe { departure(self.handle, rank, reply) }).err()
+    }
+
     fn waited(&self) -> Duration {
         // SAFETY: the handle is live.
         from_nanos(self.functions.table.waited_ns.map_or(0, |ask| unsafe { ask(self.handle) }))

@@ -66,6 +66,7 @@ fn ops_derivations_and_bootstraps_arrive_whole() {
     for how in [Derivation::Split { colour: 3 }, Derivation::Shrink { lost: &[0, 5] }] {
         assert_eq!(communicator.derive(how, &request).unwrap_err().message(), format!("{how:?}"));
     }
+    assert_eq!([0, 1].map(|rank| communicator.departure(rank).is_some()), [false, true]);
     assert_eq!(communicator.waited(), Duration::from_micros(7));
     assert_eq!(plugin.identify(Duration::from_secs(8)).unwrap(), (3, 8));
     assert_eq!(plugin.broadcast(b"abc", Duration::MAX).unwrap(), b"cba");
