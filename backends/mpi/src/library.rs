@@ -131,6 +131,13 @@ fn own(timeout: Duration) {
     let library = started.and_then(|()| {
         let _ = OWNER.set((std::process::id(), timeout));
         finalise_at_exit();
+        // MPICH raises a request's error on these, and not on the request's communicator.
+        // SAFETY: the handles are MPI's own.
+        unsafe {
+            for comm in [ffi::RSMPI_COMM_WORLD, ffi::RSMPI_COMM_SELF] {
+                checked!(MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
+            }
+        }
         Some(adopt()?).filter(|library| library.threads != Threads::MainOnly).ok_or_else(|| {
             let message = "this MPI has no thread support; call MPI_Init before connecting";
             Error::new(ErrorKind::Unavailable, message)
