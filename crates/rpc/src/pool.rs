@@ -3,10 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use crate::lock;
 use crate::spin::Spinner;
+
+/// Jobs this short are better run by one thread than shared out.
+const QUICK: Duration = Duration::from_micros(10);
+const WATCH_EVERY: Duration = Duration::from_micros(250);
+/// Fewer jobs than this between two looks mean that the queue needs more threads.
+const BRISK_PACE: usize = 10;
 
 pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
@@ -20,6 +27,11 @@ struct State {
     roused: usize,
     /// Threads about to look at the queue. While there is one, no other needs waking.
     seeking: usize,
+    /// Above zero while recent jobs were quick.
+    quickness: u8,
+    finished: usize,
+    /// A thread is in [`Pool::stand_by`].
+    watched: bool,
     closed: bool,
 }
 
@@ -65,7 +77,7 @@ impl Pool {
     }
 
     fn ensure_seeker(self: &Arc<Self>, state: &mut State) -> io::Result<()> {
-        if state.seeking > 0 {
+        if state.seeking > 0 || (state.watched && state.running > 0) {
             return Ok(());
         }
         if state.asleep > 0 {
@@ -99,9 +111,16 @@ impl Pool {
             }
             state.running += 1;
             drop(state);
+            let start = Instant::now();
             job();
+            let quick = start.elapsed() < QUICK;
             state = lock(&self.state);
-            state.running -= 1;
+            (state.running, state.finished) = (state.running - 1, state.finished.wrapping_add(1));
+            state.quickness = if quick {
+                (state.quickness + 1).min(16)
+            } else {
+                state.quickness.saturating_sub(4)
+            };
         }
     }
 
@@ -122,6 +141,26 @@ impl Pool {
         if !state.closed {
             state.roused -= 1;
             state.seeking -= 1;
+        }
+        self.stand_by(state)
+    }
+
+    /// While others keep up with a stream of quick jobs, a woken thread only watches. If it joined
+    /// in, it would wake the next, and waking costs more than the jobs do.
+    fn stand_by<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        if state.watched || state.running == 0 || state.quickness == 0 {
+            return state;
+        }
+        state.watched = true;
+        while state.watched {
+            let before = state.finished;
+            drop(state);
+            thread::sleep(WATCH_EVERY);
+            state = lock(&self.state);
+            state.watched = state.finished.wrapping_sub(before) >= BRISK_PACE;
+        }
+        if !state.queue.is_empty() {
+            state.quickness = 0;
         }
         state
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use dist_core::{Error, ErrorKind, Result};
@@ -76,11 +76,23 @@ enum Flow {
 struct Output {
     flow: Flow,
     outbox: Outbox,
+    /// The bytes in the link's `wire`.
+    on_wire: usize,
     /// The I/O thread has been asked to flush.
     deferred: bool,
     serving: Window,
     /// Calls that are held back until the caller has read its results.
     parked: Vec<Request>,
+}
+
+impl Output {
+    fn unsent(&self) -> usize {
+        self.outbox.len() + self.on_wire
+    }
+
+    fn is_backlogged(&self) -> bool {
+        self.unsent() > BYTES_IN_FLIGHT
+    }
 }
 
 pub(crate) struct Link {
@@ -89,6 +101,9 @@ pub(crate) struct Link {
     /// The other side. On an accepted connection it is known from the first frame.
     pub(crate) peer: OnceLock<Arc<Card>>,
     mailbox: Arc<Mailbox>,
+    /// What is being written. It has its own lock, taken first, so that queueing a frame never
+    /// waits for a system call.
+    wire: Mutex<Outbox>,
     output: Mutex<Output>,
     /// Whether flushing has anything to do, for the I/O thread to ask without the lock.
     unflushed: AtomicBool,
@@ -99,14 +114,14 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn new(stream: TcpStream, mailbox: &Arc<Mailbox>) -> Arc<Self> {
-        let (peer, output, unflushed, calls, room, failure) = Default::default();
+        let (peer, wire, output, unflushed, calls, room, failure) = Default::default();
         let (id, mailbox) = (mailbox.next_id(), Arc::clone(mailbox));
-        Arc::new(Self { id, stream, peer, mailbox, output, unflushed, calls, room, failure })
+        Arc::new(Self { id, stream, peer, mailbox, wire, output, unflushed, calls, room, failure })
     }
 
     /// Sends a call or a request to the master, after waiting for room in the window.
     pub(crate) fn start(
-        self: &Arc<Self>,
+        &self,
         (kind, depth): (Kind, u8),
         slot: &Arc<Slot>,
         payload: &Payload,
@@ -136,7 +151,7 @@ impl Link {
         drop(calls);
         self.mailbox.sweep_by(deadline);
         let head = Head { kind, depth, id };
-        self.put(&mut lock(&self.output), head, &slot.method, payload, more_to_come);
+        self.put(lock(&self.output), head, &slot.method, payload, more_to_come);
         Ok(())
     }
 
@@ -181,7 +196,7 @@ impl Link {
     /// Keeps `request` for later if its caller is behind with reading, or else returns it.
     pub(crate) fn park_if_backlogged(&self, request: Request) -> Option<Request> {
         let mut output = lock(&self.output);
-        if output.outbox.len() <= BYTES_IN_FLIGHT {
+        if !output.is_backlogged() {
             return Some(request);
         }
         output.parked.push(request);
@@ -189,28 +204,28 @@ impl Link {
     }
 
     /// Answers a call that was [admitted](Self::admit).
-    pub(crate) fn answer_call(self: &Arc<Self>, call: Head, size: usize, result: Result<Payload>) {
+    pub(crate) fn answer_call(&self, call: Head, size: usize, result: Result<Payload>) {
         let (head, payload) = answer_frame(call.id, result);
         let mut output = lock(&self.output);
         output.serving.leave(call.depth, size);
         let more_to_come = !output.serving.is_empty();
-        self.put(&mut output, head, "", &payload, more_to_come);
+        self.put(output, head, "", &payload, more_to_come);
     }
 
-    pub(crate) fn answer(self: &Arc<Self>, id: u64, result: Result<Payload>) {
+    pub(crate) fn answer(&self, id: u64, result: Result<Payload>) {
         let (head, payload) = answer_frame(id, result);
-        self.put(&mut lock(&self.output), head, "", &payload, false);
+        self.put(lock(&self.output), head, "", &payload, false);
     }
 
     /// Sends a frame that gets no answer.
-    pub(crate) fn tell(self: &Arc<Self>, kind: Kind, payload: &Payload) {
-        self.put(&mut lock(&self.output), Head::new(kind, 0), "", payload, false);
+    pub(crate) fn tell(&self, kind: Kind, payload: &Payload) {
+        self.put(lock(&self.output), Head::new(kind, 0), "", payload, false);
     }
 
     /// If more frames may follow and the I/O thread is awake, it writes them in one go.
     fn put(
-        self: &Arc<Self>,
-        output: &mut Output,
+        &self,
+        mut output: MutexGuard<'_, Output>,
         head: Head,
         name: &str,
         payload: &Payload,
@@ -223,8 +238,9 @@ impl Link {
         frame::encode(head, name.as_bytes(), payload, &mut output.outbox);
         output.deferred = output.deferred || (more_to_come && self.mailbox.defer_flush(self.id));
         if !output.deferred {
-            self.write(output);
-            if !output.parked.is_empty() && output.outbox.len() <= BYTES_IN_FLIGHT {
+            drop(output);
+            let output = self.write();
+            if !output.parked.is_empty() && !output.is_backlogged() {
                 self.mailbox.demand_flush(self.id);
             }
         }
@@ -235,26 +251,34 @@ impl Link {
         if !self.unflushed.load(SeqCst) {
             return Vec::new();
         }
-        let mut output = lock(&self.output);
-        output.deferred = false;
-        self.write(&mut output);
-        if output.outbox.len() > BYTES_IN_FLIGHT {
-            return Vec::new();
-        }
-        mem::take(&mut output.parked)
+        let mut output = self.write();
+        if output.is_backlogged() { Vec::new() } else { mem::take(&mut output.parked) }
     }
 
     pub(super) fn is_flushed(&self) -> bool {
-        lock(&self.output).outbox.len() == 0
+        lock(&self.output).unsent() == 0
     }
 
-    fn write(&self, output: &mut Output) {
-        if output.flow == Flow::Open && output.outbox.write_to(&self.stream).is_err() {
-            // The reader reports the failure, once it has read what came before it.
-            (output.flow, output.outbox) = (Flow::Broken, Outbox::default());
-            _ = self.stream.shutdown(Shutdown::Both);
+    fn write(&self) -> MutexGuard<'_, Output> {
+        let mut wire = lock(&self.wire);
+        let mut output = lock(&self.output);
+        output.deferred = false;
+        if output.flow == Flow::Open {
+            wire.append(&mut output.outbox);
+            output.on_wire = wire.len();
+            drop(output);
+            let written = wire.write_to(&self.stream);
+            output = lock(&self.output);
+            if written.is_err() {
+                // The reader reports the failure, once it has read what came before it.
+                (output.flow, output.outbox, *wire) =
+                    (Flow::Broken, Outbox::default(), Outbox::default());
+                _ = self.stream.shutdown(Shutdown::Both);
+            }
+            output.on_wire = wire.len();
         }
-        self.unflushed.store(output.outbox.len() > 0 || !output.parked.is_empty(), SeqCst);
+        self.unflushed.store(output.unsent() > 0 || !output.parked.is_empty(), SeqCst);
+        output
     }
 
     /// The handshake is over: frames may flow.
@@ -265,10 +289,11 @@ impl Link {
     /// Ends the connection, and every call on it.
     pub(crate) fn fail(&self, error: Error) {
         _ = self.stream.shutdown(Shutdown::Both);
-        let mut output = lock(&self.output);
-        (output.flow, output.outbox) = (Flow::Broken, Outbox::default());
+        let (mut wire, mut output) = (lock(&self.wire), lock(&self.output));
+        (output.flow, output.outbox, output.on_wire) = (Flow::Broken, Outbox::default(), 0);
+        *wire = Outbox::default();
         let parked = mem::take(&mut output.parked);
-        drop(output);
+        drop((output, wire));
         drop(parked);
 
         let (error, _) = self.failure.get_or_init(|| (error, self.mailbox.clock.now()));

@@ -45,9 +45,15 @@ impl Outbox {
         self.len
     }
 
-    /// Writes until all is written or the socket is full.
+    /// Takes all of `other`, of which nothing may have been written.
+    pub(super) fn append(&mut self, other: &mut Self) {
+        other.seal_tail();
+        self.chunks.append(&mut other.chunks);
+        self.len += mem::take(&mut other.len);
+    }
+
+    /// Writes what was appended, until all is written or the socket is full.
     pub(super) fn write_to(&mut self, stream: &TcpStream) -> io::Result<()> {
-        self.seal_tail();
         while !self.chunks.is_empty() {
             let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
             for (index, (slice, chunk)) in slices.iter_mut().zip(&self.chunks).enumerate() {

@@ -110,7 +110,13 @@ fn a_reply_wakes_whoever_awaits_it() {
 fn the_pool_runs_as_many_handlers_as_it_has_threads() {
     let gate = Gate::default();
     let [a, _b] = workers(|builder| gate.guard(builder));
-    let replies: Vec<_> = (0..20).map(|_| a.start(1, &BLOCK, &()).unwrap()).collect();
+    let replies: Vec<_> = (0..20)
+        .map(|_| {
+            // Quick calls in between must not keep the pool from growing.
+            (0..40).for_each(|_| drop(a.start(1, &WHO, &()).unwrap()));
+            a.start(1, &BLOCK, &()).unwrap()
+        })
+        .collect();
     eventually(|| gate.arrivals() >= 16);
     std::thread::sleep(SHORT);
     assert_eq!(gate.arrivals(), 16);
