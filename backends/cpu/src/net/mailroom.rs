@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use dist_core::backend::{Op, Signature};
 use dist_core::{Error, ErrorKind, OpKind};
@@ -20,6 +21,8 @@ use crate::wait::{Poll, Stop, Waiter};
 
 /// What a stashed message counts as, beyond its payload.
 const STASH_OVERHEAD: usize = 128;
+/// The receive for a message that is too large to stash may be starting on another thread.
+const OVERFULL_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(crate) struct Mailroom {
@@ -46,6 +49,8 @@ struct Inbox {
     stashing: Option<(Vec<u8>, usize)>,
     stash: VecDeque<(Header, Vec<u8>)>,
     stashed_bytes: usize,
+    /// Since when the head message has been too large for the stash.
+    overfull_since: Option<Instant>,
 }
 
 /// The progress of one send or receive.
@@ -237,6 +242,7 @@ impl Desk {
                     return Ok(inbox.stash_head(channel, header, wish)? | moved);
                 }
                 wish.check(header)?;
+                inbox.overfull_since = None;
                 let moved = fill(channel, buffer, &mut request.filled) | moved;
                 if request.filled == buffer.len() {
                     (request.is_done, inbox.head) = (true, Incoming::default());
@@ -273,7 +279,8 @@ impl Inbox {
     ) -> Result<bool, Stop> {
         let len = usize::try_from(header.len).unwrap_or(usize::MAX);
         if len.saturating_add(STASH_OVERHEAD + self.stashed_bytes) > wish.stash_bytes {
-            return Err(wish.overflow());
+            let patience = self.overfull_since.get_or_insert_with(Instant::now).elapsed();
+            return if patience < OVERFULL_WAIT { Ok(false) } else { Err(wish.overflow()) };
         }
         let (payload, filled) = self.stashing.get_or_insert_default();
         // Memory follows the bytes that arrive, not the length that is announced.
@@ -284,7 +291,7 @@ impl Inbox {
         };
         self.stashed_bytes += STASH_OVERHEAD + len;
         self.stash.push_back((header, payload));
-        self.head = Incoming::default();
+        (self.head, self.overfull_since) = Default::default();
         Ok(true)
     }
 }

@@ -109,8 +109,8 @@ impl Group {
     ///
     /// The calls advance on another thread. Collectives run in the order they were started,
     /// before any later blocking one; so do sends, or receives, with the same peer and tag. The
-    /// result is `body`'s error, else that of the first call that failed. If `body` panics with
-    /// calls pending, the group is aborted.
+    /// result is `body`'s error, else that of the first call that failed. If `body` fails or
+    /// panics with calls pending, the group is aborted, since they might wait for what it left undone.
     pub fn scope<'env, T>(
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
@@ -118,8 +118,8 @@ impl Group {
         let scope = Scope { group: self, started: Mutex::default(), invariant: PhantomData };
         let result = catch_unwind(AssertUnwindSafe(|| body(&scope)));
         let started = std::mem::take(&mut *lock(&scope.started));
-        if result.is_err() && !started.iter().all(|call| call.is_done()) {
-            self.abort("it panicked with calls pending");
+        if !matches!(result, Ok(Ok(_))) && !started.iter().all(|call| call.is_done()) {
+            self.abort("it failed with calls pending");
         }
         let outcomes: Vec<_> = started.iter().map(|call| call.wait()).collect();
         let value = result.unwrap_or_else(|panic| resume_unwind(panic))?;
