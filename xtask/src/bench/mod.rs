@@ -33,7 +33,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "8,1024,16384,262144,4194304,67108864")]
     sizes: String,
     /// How often each contender runs; a cell shows its median
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     repeats: u32,
     /// How long each run measures each size
     #[arg(long, default_value = "0.1")]
@@ -168,17 +168,25 @@ pub(crate) fn median(samples: &[f64]) -> f64 {
     (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
 }
 
+fn fastest(samples: &[f64]) -> f64 {
+    samples.iter().copied().fold(f64::INFINITY, f64::min)
+}
+
+/// A virtual machine's cores move, so the ratio of the fastest runs is a check on that of the medians.
 fn print_table(ours: &Samples, theirs: &[(Contender, Samples)]) {
-    println!("{:>10}{:>12}{:>12}{:>8}  best peer", "bytes", "ours (us)", "best (us)", "ratio");
+    println!("     bytes   ours (us)   best (us)   ratio  of fastest runs  best peer");
     for (bytes, samples) in ours {
-        let times =
-            theirs.iter().filter_map(|(peer, all)| Some((median(all.get(bytes)?), &peer.name)));
+        let best = |summary: fn(&[f64]) -> f64| {
+            let times = theirs
+                .iter()
+                .filter_map(|(peer, all)| Some((summary(all.get(bytes)?), &peer.name)));
+            times.min_by(|a, b| a.0.total_cmp(&b.0))
+        };
         let time = median(samples);
-        match times.min_by(|a, b| a.0.total_cmp(&b.0)) {
-            Some((best, name)) => {
-                println!("{bytes:>10}{time:>12.3}{best:>12.3}{:>8.2}  {name}", best / time)
-            }
-            None => println!("{bytes:>10}{time:>12.3}"),
+        print!("{bytes:>10}{time:>12.3}");
+        if let Some(((best, name), (quickest, _))) = best(median).zip(best(fastest)) {
+            print!("{best:>12.3}{:>8.2}{:>17.2}  {name}", best / time, quickest / fastest(samples));
         }
+        println!();
     }
 }
