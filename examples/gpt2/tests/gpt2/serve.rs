@@ -1,0 +1,164 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use dist_runtime::ErrorKind;
+use dist_test::{Comparison, Server, ServerCommand};
+use serde_json::{Value, json};
+
+use crate::{MODEL, PROGRAM, model_or_skip, reference, variant};
+
+fn server(tp: &str) -> ServerCommand {
+    ServerCommand::new(PROGRAM).args(["serve", "--model", MODEL, "--tp", tp])
+}
+
+fn post(server: &Server, body: &str) -> (u16, impl BufRead + use<>) {
+    let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
+    let client = ureq::Agent::from(config.timeout_global(Some(Duration::from_secs(240))).build());
+    let response = client.post(server.url("/v1/completions")).send(body).unwrap();
+    (response.status().as_u16(), BufReader::new(response.into_body().into_reader()))
+}
+
+fn complete(server: &Server, body: &Value) -> (u16, Value) {
+    let (status, reader) = post(server, &body.to_string());
+    (status, serde_json::from_reader(reader).unwrap())
+}
+
+fn events(server: &Server, body: &Value) -> impl Iterator<Item = String> + use<> {
+    let lines = post(server, &body.to_string()).1.lines().map(Result::unwrap);
+    lines.filter_map(|line| Some(line.strip_prefix("data: ")?.to_owned()))
+}
+
+#[test]
+fn tp_1_and_tp_2_answer_alike() {
+    model_or_skip!();
+    Comparison::new(server("1"), server("2"))
+        .request(
+            "lists of ids",
+            "/v1/completions",
+            r#"{"prompt": [[464], [50256, 40]], "seed": 3}"#,
+        )
+        .run()
+        .unwrap();
+}
+
+#[test]
+fn a_model_that_lacks_a_layer_answers_differently() {
+    let folder = model_or_skip!();
+    // The same name, so that only the answers can differ.
+    let (shorter, name) =
+        (variant(&folder, "n_layer", json!(5)), "dist-gpt2/distilbert--distilgpt2");
+    let cache = tempfile::tempdir().unwrap();
+    std::fs::create_dir(cache.path().join("dist-gpt2")).unwrap();
+    std::os::unix::fs::symlink(shorter.path(), cache.path().join(name)).unwrap();
+    let other = server("2").env("XDG_CACHE_HOME", cache.path());
+    let error = Comparison::new(server("1"), other).max_tokens(6).run().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+    for part in ["answer.choices[0].text", "--tp 1", "--tp 2"] {
+        assert!(error.message().contains(part), "{error}");
+    }
+}
+
+#[test]
+fn the_server_streams_samples_and_refuses() {
+    model_or_skip!();
+    let server = server("2").start().unwrap();
+    bad_requests_are_refused(&server);
+
+    // A client that leaves in mid-stream does no harm.
+    let long = json!({"prompt": "Once", "max_tokens": 1000, "temperature": 0, "stream": true});
+    assert_eq!(events(&server, &long).take(2).count(), 2);
+
+    // This text has characters that span several tokens.
+    let (reference, mut text) = (reference(), String::new());
+    let case = &reference["cases"][2];
+    let body = json!({"prompt": case["prompt"], "max_tokens": reference["max_tokens"], "temperature": 0, "stream": true});
+    let mut events: Vec<_> = events(&server, &body).collect();
+    assert_eq!(events.pop().unwrap(), "[DONE]");
+    for event in &events {
+        text +=
+            serde_json::from_str::<Value>(event).unwrap()["choices"][0]["text"].as_str().unwrap();
+    }
+    assert_eq!(text, case["text"]);
+    assert!(events.last().unwrap().contains(r#""finish_reason":"length""#));
+
+    let sample = |seed| {
+        let body =
+            json!({"prompt": "Once upon", "max_tokens": 6, "seed": seed, "n": 1, "top_p": 1.0});
+        let (status, answer) = complete(&server, &body);
+        assert_eq!((status, &answer["usage"]["total_tokens"]), (200, &json!(8)), "{answer}");
+        answer["choices"][0]["text"].clone()
+    };
+    assert_eq!(sample(1), sample(1));
+    assert_ne!(sample(1), sample(-2));
+}
+
+fn bad_requests_are_refused(server: &Server) {
+    let refusals = [
+        (json!({}), 400, "missing field `prompt`"),
+        (json!({"prompt": 5}), 400, "must be text, token ids"),
+        (json!({"prompt": ""}), 400, "the prompt is empty"),
+        (json!({"prompt": [50257]}), 400, "no token 50257"),
+        (json!({"prompt": "a", "max_tokens": u64::MAX}), 400, "1024 positions"),
+        (json!({"prompt": "a", "temperature": -1}), 400, "temperature"),
+        (json!({"prompt": "a", "top_p": 0.5}), 400, "top_p is not supported"),
+        (json!({"prompt": "a", "model": "other"}), 404, MODEL),
+    ];
+    for (body, expected, cause) in refusals {
+        let (status, answer) = complete(server, &body);
+        assert_eq!(status, expected, "{answer}");
+        assert!(answer["error"]["message"].as_str().unwrap().contains(cause), "{answer}");
+    }
+    let malformed = [
+        ("\0\r\n\r\n", "400"),
+        ("GET /nowhere HTTP/1.1\r\n\r\n", "404"),
+        ("POST /v1/completions HTTP/1.1\r\nContent-Length: -1\r\n\r\n", "411"),
+        ("POST /v1/completions HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n", "413"),
+    ];
+    for (request, status) in malformed {
+        let mut stream = TcpStream::connect(("127.0.0.1", server.port())).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        assert!(answer.starts_with(&format!("HTTP/1.1 {status}")), "{answer}");
+    }
+}
+
+/// Every process that the server's launcher started, with its environment.
+fn children(server: &Server) -> Vec<(String, String)> {
+    let child = |path: &Path| {
+        let status = std::fs::read_to_string(path.join("status")).ok()?;
+        let pid = path.file_name()?.to_str()?.to_owned();
+        let environment =
+            || String::from_utf8(std::fs::read(path.join("environ")).unwrap()).unwrap();
+        status.contains(&format!("\nPPid:\t{}\n", server.id())).then(|| (pid, environment()))
+    };
+    std::fs::read_dir("/proc").unwrap().filter_map(|entry| child(&entry.unwrap().path())).collect()
+}
+
+#[test]
+fn killing_a_rank_mid_generation_fails_the_request_and_ends_the_job() {
+    model_or_skip!();
+    let mut server = server("2").args(["--pp", "2"]).start().unwrap();
+    let children = children(&server);
+    let is_rank_3 =
+        |(_, environment): &&(_, String)| environment.split('\0').any(|it| it == "RANK=3");
+    let (victim, _) = children.iter().find(is_rank_3).unwrap();
+    assert!(children.len() >= 4, "{children:?}");
+
+    let long = json!({"prompt": "Once", "max_tokens": 1000, "temperature": 0, "stream": true});
+    let mut events = events(&server, &long);
+    assert!(events.nth(2).unwrap().contains("choices"));
+    let kill = Command::new("sh").args(["-c", "kill -s KILL \"$0\"", victim]).status();
+    assert!(kill.unwrap().success());
+    let last: Value = serde_json::from_str(&events.last().unwrap()).unwrap();
+    assert!(last["error"]["message"].as_str().unwrap().contains("rank 3"), "{last}");
+
+    let status = server.wait_for_exit(Duration::from_secs(60)).unwrap();
+    assert_eq!(status.and_then(|status| status.code()), Some(137), "{}", server.output());
+    for (pid, _) in &children {
+        assert!(!Path::new("/proc").join(pid).exists(), "process {pid} is left");
+    }
+}
