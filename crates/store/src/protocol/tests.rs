@@ -50,9 +50,9 @@ fn with_integer(opcode: u8, key: &[u8], integer: i64) -> Vec<u8> {
 #[test]
 fn a_wait_ends_when_its_last_key_is_written() {
     let machine = &mut with_guests(&ServerOptions::default(), 2);
-    assert_eq!(exchange(machine, 0, &counted(op::WAIT, 3, &[b"a", b"b", b"a"])), []);
+    assert_eq!(exchange(machine, 0, &counted(op::WAIT, 3, &[b"a", b"b", b"a"])), b"");
     exchange(machine, 1, &request(op::SET, &[b"a", b""]));
-    assert_eq!(machine.output(0), []);
+    assert_eq!(machine.output(0), b"");
     exchange(machine, 1, &request(op::QUEUE_PUSH, &[b"b", b"x"]));
     assert_eq!(machine.take_stirred(), [0]);
     assert_eq!(exchange(machine, 0, &[op::CANCEL_WAIT]), [wire::WAIT_OVER, wire::WAIT_CANCELLED]);
@@ -62,7 +62,7 @@ fn a_wait_ends_when_its_last_key_is_written() {
 fn a_barrier_of_thousands_opens_only_for_the_last() {
     let machine = &mut with_guests(&ServerOptions::default(), 4096);
     for id in 0..4096 {
-        assert_eq!(machine.take_stirred(), []);
+        assert!(machine.take_stirred().is_empty());
         machine.receive(id, &with_integer(op::BARRIER, b"gate", 4096));
     }
     assert!((0..4096).all(|id| machine.output(id) == [wire::WAIT_OVER]));
@@ -91,7 +91,7 @@ fn a_client_that_does_not_read_gets_one_large_reply_at_a_time() {
     assert!(!machine.wants_input(0));
     assert_eq!(exchange(machine, 0, &[]).len(), 20 * (8 + (1 << 20)));
 
-    assert_eq!(exchange(machine, 0, &counted(op::MULTI_GET, 33, &[&b"k"[..]; 33])), []);
+    assert_eq!(exchange(machine, 0, &counted(op::MULTI_GET, 33, &[&b"k"[..]; 33])), b"");
     assert!(machine.is_finished(0));
 }
 
@@ -128,7 +128,7 @@ fn a_token_keeps_guests_from_the_keys_and_requests_of_members() {
 
     let privileged = [vec![op::HOLD], vec![op::CLEAR_GUESTS], request(op::LEASE, &[b"k", b""])];
     for (id, request) in (1..).zip(privileged) {
-        assert_eq!(exchange(machine, id, &request), []);
+        assert_eq!(exchange(machine, id, &request), b"");
         assert!(machine.is_finished(id));
     }
 }
