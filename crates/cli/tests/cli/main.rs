@@ -3,4 +3,5 @@
 mod affinity;
 mod bench;
 mod doctor;
+mod run;
 mod topology;

@@ -11,6 +11,17 @@ mod rendezvous;
 mod spawn;
 mod step;
 
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+/// A port below the kernel's own range, so that nothing takes it before rank 0 does.
+fn port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let base = 10_000 + (std::process::id() % 150) as u16 * 40;
+    let mut ports = std::iter::repeat_with(|| base + NEXT.fetch_add(1, Ordering::Relaxed));
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+}
+
 #[track_caller]
 fn assert_says(error: &dist_runtime::Error, words: &[&str]) {
     let message = error.to_string();

@@ -2,24 +2,15 @@
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use dist_runtime::{Environment, ErrorKind, Init, Job, Result, Store};
 use dist_store::{FileStore, ServerOptions, TcpServer};
 
-use crate::assert_says;
+use crate::{assert_says, port};
 
 const LONG: Duration = Duration::from_secs(60);
-
-/// A port below the kernel's own range, so that nothing takes it before rank 0 does.
-fn port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    let base = 10_000 + (std::process::id() % 150) as u16 * 40;
-    let mut ports = std::iter::repeat_with(|| base + NEXT.fetch_add(1, Ordering::Relaxed));
-    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
-}
 
 fn tcp() -> String {
     format!("tcp://127.0.0.1:{}", port())
@@ -95,15 +86,16 @@ fn two_jobs_of_one_process_share_an_address_and_drop_in_any_order() {
 }
 
 #[test]
-fn the_store_outlives_rank_0s_part() {
+#[cfg(feature = "cpu")]
+fn ranks_form_a_subgroup_after_rank_0_has_finished() {
     let url = tcp();
     each(3, |rank| {
-        let job = init(&url, rank, 3).join().unwrap();
+        let world = init(&url, rank, 3).connect().unwrap();
         if rank != 0 {
             // Longer than a closing server waits for clients that do not hold it.
             thread::sleep(Duration::from_millis(1500));
-            job.store().set(&rank.to_string(), b"late").unwrap();
-            assert_eq!(job.store().get(&(3 - rank).to_string(), LONG).unwrap(), b"late");
+            let late = world.subgroup("late", &[1, 2]).unwrap();
+            assert_eq!(late.all_gather_value(&rank), Ok(vec![1, 2]));
         }
     });
 }

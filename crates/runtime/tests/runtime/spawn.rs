@@ -104,3 +104,20 @@ fn threads_form_a_world_of_one_node() {
     assert_eq!(places, Ok(vec![(3, 0, 1), (3, 1, 1), (3, 2, 1)]));
     assert_says(&spawn_threads(0, |world| world.barrier()).unwrap_err(), &["world_size=0"]);
 }
+
+#[test]
+fn spawns_on_two_nodes_form_one_world() {
+    let place = |world: &World, (): ()| world.all_gather_value(&world.job().node_rank());
+    serve_spawned(place);
+    let port = crate::port();
+    let calls = [2, 1].into_iter().enumerate().map(|(node, count)| {
+        let mut nodes = dist_runtime::Nodes::default();
+        (nodes.count, nodes.rank) = (Some(2), Some(node));
+        (nodes.master_addr, nodes.master_port) = (Some("127.0.0.1".into()), Some(port));
+        let spawn = ranks(count).nodes(nodes);
+        (count, std::thread::spawn(move || spawn.run(&(), place)))
+    });
+    for (count, call) in calls.collect::<Vec<_>>() {
+        assert_eq!(call.join().unwrap(), Ok(vec![vec![0, 0, 1]; count]));
+    }
+}

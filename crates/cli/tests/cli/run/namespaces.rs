@@ -1,0 +1,107 @@
+//! Two network namespaces as hosts `a` (10.9.0.1) and `b` (10.9.0.2).
+
+use std::fs;
+
+use dist_test::skip;
+use rustix::process::Signal;
+
+use super::{LONG, Script, pid_in, run, send, start, within, works};
+
+/// Each host's own name resolves to loopback, and both have one address on a docker bridge.
+struct Hosts([Script; 2]);
+
+impl Hosts {
+    fn new() -> Option<Self> {
+        if !works("unshare --net --uts --mount ip link add x type veth peer name y") {
+            return None;
+        }
+        let hosts = Self([("a", "10.9.0.2 b"), ("b", "10.9.0.1 a")].map(|(name, other)| {
+            start(&format!(
+                "printf '127.0.0.1 localhost\n127.0.1.1 {name}\n{other}\n' > hosts
+                 exec unshare --net --uts --mount sh -ec '
+                 hostname {name}; mount --bind hosts /etc/hosts; ip link set lo up
+                 ip link add docker0 type bridge; ip addr add 172.17.0.1/32 dev docker0
+                 ip link set docker0 up; echo ready; exec sleep 600'"
+            ))
+        }));
+        hosts.0.iter().for_each(|host| drop(host.lines(1)));
+        let link =
+            format!("ip link add eth0 type veth peer name eth0 netns {}", hosts.0[1].tree.id());
+        run(&hosts.on(0, &link)).lines();
+        for host in 0..2 {
+            run(&hosts.on(host, &format!("ip addr add 10.9.0.{}/24 dev eth0", host + 1))).lines();
+            run(&hosts.on(host, "ip link set eth0 up")).lines();
+        }
+        Some(hosts)
+    }
+
+    fn on(&self, host: usize, command: &str) -> String {
+        format!("exec nsenter --target {} --net --uts --mount {command}", self.0[host].tree.id())
+    }
+
+    fn bytes_received(&self, interface: &str) -> u64 {
+        let table = fs::read_to_string(format!("/proc/{}/net/dev", self.0[1].tree.id())).unwrap();
+        let row = table.lines().find_map(|row| row.trim().strip_prefix(&format!("{interface}:")));
+        row.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+}
+
+#[test]
+fn a_job_on_two_hosts_loses_a_rank_restarts_and_finishes() {
+    let Some(hosts) = Hosts::new() else { skip!("network namespaces need root and iproute2") };
+    let node = "distctl run -n 2 --nnodes 2 --rdzv-endpoint a --max-restarts 1 \
+                sh -c 'exec all_reduce $((TORCHELASTIC_RESTART_COUNT ? 100 : 999999999999))'";
+    let mut launchers = [0, 1].map(|host| start(&hosts.on(host, node)));
+    launchers[0].lines(2);
+    let victim = launchers[1].lines(2).remove(1);
+
+    // Host b's two ranks exchange their data through memory, not through loopback.
+    let before = hosts.bytes_received("lo");
+    let enough = hosts.bytes_received("eth0") + (1 << 20);
+    assert!(within(LONG, || hosts.bytes_received("eth0") > enough));
+    assert!(hosts.bytes_received("lo") - before < 100 << 10);
+
+    send(pid_in(&victim), Signal::KILL);
+    for (host, launcher) in launchers.iter_mut().enumerate() {
+        let ended = launcher.wait();
+        ended.assert_fails(0, &["WARN rank 3 (b, ", "SIGKILL", "restart 1 of 1"]);
+        assert_eq!(ended.err.matches("no token").count(), usize::from(host == 0));
+        let lines = ended.lines();
+        assert_eq!(lines.len(), 4);
+        let (place, address) =
+            (format!("sum 10, node {host}/2"), format!("address 10.9.0.{}", host + 1));
+        assert!(
+            lines.iter().all(|line| line.contains(&place) && line.contains(&address)),
+            "{lines:?}"
+        );
+    }
+}
+
+#[test]
+fn ranks_advertise_the_address_that_reaches_the_store_or_the_one_that_is_set() {
+    let Some(hosts) = Hosts::new() else { skip!("network namespaces need root and iproute2") };
+    let dir = tempfile::tempdir().unwrap();
+    let file = format!("DIST_INIT_METHOD=file://{}/meet", dir.path().display());
+    let job = |variables: &str| {
+        let rank =
+            |host| format!("env RANK={host} WORLD_SIZE=2 DIST_LOG=warn {variables} all_reduce");
+        [0, 1].map(|host| start(&hosts.on(host, &rank(host)))).map(|mut rank| rank.wait())
+    };
+    let by_name = "MASTER_ADDR=a MASTER_PORT=29500";
+    for (variables, warnings) in [
+        (by_name.to_owned(), 1),
+        (format!("{by_name} DIST_TOKEN=s3cret"), 0),
+        (format!("{file} DIST_ADVERTISE_ADDR=eth0"), 1),
+    ] {
+        let ranks = job(&variables);
+        for (host, ended) in ranks.iter().enumerate() {
+            let expected =
+                format!("sum 3, node {host}/2, local rank 0/1, address 10.9.0.{}", host + 1);
+            assert!(ended.out.contains(&expected), "{ended:?}");
+        }
+        let warned =
+            |ended: &super::Ended| (ended.out.clone() + &ended.err).matches("no token").count();
+        assert_eq!(ranks.iter().map(warned).sum::<usize>(), warnings, "{ranks:?}");
+    }
+    job(&file).iter().for_each(|ended| ended.assert_fails(1, &["DIST_ADVERTISE_ADDR", "eth0"]));
+}
