@@ -3,6 +3,7 @@
 
 use std::process::ExitStatus;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use dist_core::Result;
@@ -16,8 +17,8 @@ pub(crate) enum Event {
     Exited(u32, Result<ExitStatus>),
     /// This attempt is over, by another node's doing.
     Stop(usize),
-    /// A task of [`Events::unless_signalled`] has finished.
-    Done,
+    /// The task of [`Events::unless_signalled`] on this thread has finished.
+    Done(ThreadId),
 }
 
 pub(crate) struct Events {
@@ -49,7 +50,7 @@ impl Events {
         struct ReportsDone(Sender<Event>);
         impl Drop for ReportsDone {
             fn drop(&mut self) {
-                let _ = self.0.send(Event::Done);
+                let _ = self.0.send(Event::Done(thread::current().id()));
             }
         }
         let done = ReportsDone(self.sender.clone());
@@ -61,10 +62,10 @@ impl Events {
             match self.next(None) {
                 Some(Event::Signal(signal)) if signals::ends_job(signal) => return Ok(Err(signal)),
                 Some(Event::Signal(Signal::TSTP)) => signals::suspend_self(),
-                Some(Event::Done) | None => {
+                Some(Event::Done(id)) if id == thread.thread().id() => {
                     return thread.join().unwrap_or_else(|p| std::panic::resume_unwind(p)).map(Ok);
                 }
-                Some(_) => {}
+                _ => {}
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,7 +11,7 @@ use std::thread::JoinHandle;
 
 use dist_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 
 use crate::start_thread;
 
@@ -184,11 +185,9 @@ impl Stream {
         }
         tail.drain(..tail.len().saturating_sub(TAIL_LINES));
         let pieces: Vec<_> = lines.iter().flat_map(|&line| [self.tag.as_bytes(), line]).collect();
-        let written = if self.is_stderr {
-            io::stderr().write_all(&pieces.concat())
-        } else {
-            let mut stdout = io::stdout().lock();
-            stdout.write_all(&pieces.concat()).and_then(|()| stdout.flush())
+        let written = match self.is_stderr {
+            true => write_whole(io::stderr().lock(), &pieces.concat()),
+            false => write_whole(io::stdout().lock(), &pieces.concat()),
         };
         self.unfinished.drain(..length);
         // As in any pipeline, the writer learns that its reader has gone.
@@ -196,6 +195,21 @@ impl Stream {
             self.pipe = None;
         }
     }
+}
+
+/// `write_all`, for a stream that another program may have made non-blocking.
+fn write_whole(mut stream: impl Write + AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    stream.flush()?;
+    while !bytes.is_empty() {
+        match rustix::io::write(&stream, bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::AGAIN | Errno::INTR) => {
+                retry_on_intr(|| poll(&mut [PollFd::new(&stream, PollFlags::OUT)], None))?;
+            }
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    Ok(())
 }
 
 fn create_log(directory: &Path, name: &str) -> Result<(PathBuf, File)> {
