@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bench;
+mod bench_startup;
 mod chaos;
 mod gpu_check;
 mod rpc_bench;
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
+    BenchStartup(bench_startup::Args),
     GpuCheck(gpu_check::Args),
     RpcBench(rpc_bench::Args),
     Chaos(chaos::Args),
@@ -33,6 +35,7 @@ enum Command {
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
+        Command::BenchStartup(args) => bench_startup::run(args),
         Command::GpuCheck(args) => gpu_check::run(args),
         Command::RpcBench(args) => rpc_bench::run(args),
         Command::Chaos(args) => chaos::run(args),
