@@ -2,7 +2,7 @@
 
 use dist_core::Result;
 
-use self::Kind::{Choice, Count, Duration, InitMethod, Name, Secret, Size, Switch, Text};
+use self::Kind::{Choice, Count, Duration, InitMethod, Name, Pause, Secret, Size, Switch, Text};
 use crate::values::{parse_choice, parse_switch};
 use crate::{Rendezvous, config_error, parse_duration, parse_size};
 
@@ -16,7 +16,7 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("check_device_calls", Switch, Some("false")),
     ("cpu.chunk_bytes", Size, None),
     ("cpu.one_shot_bytes", Size, None),
-    ("cpu.spin", Duration, None),
+    ("cpu.spin", Pause, None),
     ("cpu.stash_bytes", Size, None),
     ("cpu.tcp_chunk_bytes", Size, None),
     ("cpu.tcp_one_shot_bytes", Size, None),
@@ -54,6 +54,8 @@ pub(super) enum Kind {
     Switch,
     /// Seconds, above zero.
     Duration,
+    /// Seconds, which may be zero.
+    Pause,
     /// Bytes.
     Size,
     /// A whole number.
@@ -79,6 +81,7 @@ impl Kind {
                 }
                 duration => duration.as_secs_f64().to_string(),
             },
+            Pause => parse_duration(text)?.as_secs_f64().to_string(),
             Size => parse_size(text)?.to_string(),
             Count => text
                 .parse::<u64>()
