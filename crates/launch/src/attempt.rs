@@ -76,10 +76,11 @@ impl Attempt<'_> {
         let Workers { guard, allowed, mut outcome, .. } = workers;
         drop(guard);
         // Whoever reads the launcher's output may have stopped reading.
-        let tails = self.events.unless_signalled(|| Ok(relaying.finish()))?.unwrap_or_else(|signal| {
-            outcome.signal = Some(signal.as_raw());
-            Vec::new()
-        });
+        let tails =
+            self.events.unless_signalled(|| Ok(relaying.finish()))?.unwrap_or_else(|signal| {
+                outcome.signal = Some(signal.as_raw());
+                Vec::new()
+            });
         watched?;
         // Failures are forgiven only if the others went on to succeed.
         if !outcome.success() || allowed.len() == self.cluster.share.world_size {
@@ -87,7 +88,8 @@ impl Attempt<'_> {
         }
         let token = self.cluster.credentials().token.as_ref();
         for failure in &mut outcome.failures {
-            let lines = tails.get(failure.rank - self.cluster.share.first_rank).into_iter().flatten();
+            let lines =
+                tails.get(failure.rank - self.cluster.share.first_rank).into_iter().flatten();
             let hide = |line: &String| {
                 token.map_or(line.clone(), |t| line.replace(t.expose(), "(hidden)"))
             };

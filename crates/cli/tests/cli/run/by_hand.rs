@@ -80,7 +80,9 @@ fn env_prints_the_identity_or_what_is_wrong() {
     let step =
         "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_NODELIST='a[08-09]'";
     assert_eq!(json(step)["hosts"], serde_json::json!(["a08", "a09"]));
-    let table = run("echo 'timeout = \"5m\"' > dist.toml; DIST_TIMEOUT= DIST_TOKEN=s3cret distctl env").lines();
+    let table =
+        run("echo 'timeout = \"5m\"' > dist.toml; DIST_TIMEOUT= DIST_TOKEN=s3cret distctl env")
+            .lines();
     assert!(table.iter().any(|row| row.split_whitespace().eq(["timeout", "300", "dist.toml"])));
     assert!(!table.concat().contains("s3cret"));
     run("RANK=1 distctl env").assert_fails(1, &["RANK=1", "WORLD_SIZE"]);

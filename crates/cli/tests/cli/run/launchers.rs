@@ -75,7 +75,8 @@ fn slurm_starts_the_ranks_itself_or_one_launcher_on_each_node() {
 #[test]
 fn open_mpi_across_nodes_needs_an_address_and_then_works_out_the_nodes() {
     let Some(mpirun) = open_mpi() else { skip!("Open MPI is not installed") };
-    let on_two_nodes = |rest| format!("{MPI}; salloc -Q -N 2 --ntasks-per-node 2 {mpirun} --bind-to none {rest}");
+    let on_two_nodes =
+        |rest| format!("{MPI}; salloc -Q -N 2 --ntasks-per-node 2 {mpirun} --bind-to none {rest}");
     let Some([ranks, launchers, lost]) = under_slurm([
         &on_two_nodes("--map-by node -n 4 -x MASTER_ADDR=gpu-a100-01 all_reduce"),
         &on_two_nodes("--map-by node -n 2 distctl run -n 2 --master-addr gpu-a100-01 all_reduce"),
