@@ -275,6 +275,17 @@ impl Control {
         self.departure_in(&lock(&self.state), peer)
     }
 
+    /// Like [`departure_of`](Self::departure_of). Once ranks have begun to leave, news of `peer`
+    /// may find no way here, so this links to it.
+    pub(crate) fn check_on(&self, peer: usize) -> Option<Error> {
+        self.act(|state| {
+            if state.first_departure.is_some() {
+                self.reach_locked(state, peer, Lane::Control);
+            }
+            self.departure_in(state, peer)
+        })
+    }
+
     fn departure_in(&self, state: &State, peer: usize) -> Option<Error> {
         state.departures.get(&peer).map(|departure| self.departed(departure)).or_else(|| {
             let (since, cause) = state.switchboard.unreachable.get(&peer)?;

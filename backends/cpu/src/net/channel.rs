@@ -50,7 +50,10 @@ impl Channel {
         let pipe = routes.local.as_ref().and_then(|(segment, ranks)| {
             Some(Pipe::new(segment.clone(), lane, ranks.binary_search(&peer).ok()?))
         });
-        routes.control.reach(peer, if pipe.is_some() { Lane::Control } else { lane });
+        // A pipe of the collectives needs no link: whatever fails one is flooded to all ranks.
+        if pipe.is_none() || lane == Lane::Messages {
+            routes.control.reach(peer, if pipe.is_some() { Lane::Control } else { lane });
+        }
         let wire = pipe.map_or(Wire::Connecting, Wire::Pipe);
         Self { control: routes.control.clone(), peer, lane, wire, broken: None }
     }
@@ -102,7 +105,7 @@ impl Channel {
     /// Ask first, then try the channel, and believe the answer only if nothing moved.
     pub(super) fn dead_end(&self) -> Option<Error> {
         match (&self.wire, &self.broken) {
-            (Wire::Pipe(_), _) => self.control.departure_of(self.peer),
+            (Wire::Pipe(_), _) => self.control.check_on(self.peer),
             (Wire::Connecting, _) => self.control.unreachable(self.peer, self.lane),
             // News that the peer has left can overtake its last bytes, but the stream's end cannot.
             (Wire::Socket(_), None) => None,
