@@ -73,6 +73,18 @@ fn memory_and_descriptors_stay_flat() {
 
 #[test]
 #[ignore = "takes minutes"]
-fn memory_and_descriptors_stay_flat_over_a_million_calls_and_a_thousand_groups() {
-    LAYOUTS.into_iter().for_each(|layout| stay_flat(layout, 1_000_000, 1000));
+fn a_million_calls_and_a_thousand_groups_leak_nothing_in_shared_memory() {
+    stay_flat(Layout::Shm, 1_000_000, 1000);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn a_million_calls_and_a_thousand_groups_leak_nothing_over_tcp() {
+    stay_flat(Layout::Tcp, 1_000_000, 1000);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn a_million_calls_and_a_thousand_groups_leak_nothing_in_a_mixed_group() {
+    stay_flat(Layout::Mixed, 1_000_000, 1000);
 }
