@@ -89,9 +89,9 @@ impl Mesh {
     /// Every group along `axes`, by lowest member. Each rank is in exactly one.
     pub fn groups(&self, axes: &[&str]) -> Result<impl Iterator<Item = Vec<usize>> + use<>, Error> {
         let spans = self.spans(axes)?;
-        Ok((0..self.world_size).filter_map(move |rank| {
-            spans.iter().all(|span| span.coordinate(rank) == 0).then(|| members(rank, &spans))
-        }))
+        let along = spans.clone();
+        let is_first = move |rank: &usize| along.iter().all(|span| span.coordinate(*rank) == 0);
+        Ok((0..self.world_size).filter(is_first).map(move |first| members(first, &spans)))
     }
 
     /// The named axes, outermost first.

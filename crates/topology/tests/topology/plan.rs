@@ -42,13 +42,14 @@ type Rows = Vec<(usize, usize)>;
 /// Runs every rank's steps in lockstep.
 fn simulate(places: &[Place], steps: Vec<&Vec<Step>>, mut held: Vec<Rows>) -> Vec<Rows> {
     for round in 0..steps[0].len() {
+        let now: Vec<&Step> = steps.iter().map(|own| &own[round]).collect();
         let outcome = |place: &Place| {
-            let step = &steps[place.rank()][round];
+            let step = now[place.rank()];
             let (Step::AllReduce { axis }
             | Step::ReduceScatter { axis, .. }
             | Step::AllGather { axis, .. }) = step;
             let group = place.group(*axis);
-            assert!(group.len() > 1 && group.iter().all(|&member| steps[member][round] == *step));
+            assert!(group.len() > 1 && group.iter().all(|&member| now[member] == step));
             let sum = || -> Rows {
                 assert!(group.iter().all(|&member| held[member] == held[place.rank()]));
                 held[place.rank()]
