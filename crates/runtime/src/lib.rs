@@ -1,6 +1,6 @@
 //! Collectives between processes, under any launcher. This is the only crate that a program needs.
 //!
-//! [`init`] serves a program that runs alone, or under `distctl run`, torchrun, `mpirun` or
+//! [`init()`] serves a program that runs alone, or under `distctl run`, torchrun, `mpirun` or
 //! `srun`. [`Init`] takes explicit values instead, and [`spawn()`] starts the ranks itself.
 //!
 //! ```
