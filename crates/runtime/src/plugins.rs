@@ -8,7 +8,7 @@ use dist_env::Settings;
 use dist_plugin::{Plugin, SearchPath};
 
 use crate::config_error;
-use crate::registry::Memory;
+use crate::registry::{Memory, require_trust};
 
 pub(crate) fn search_path(settings: &Settings) -> SearchPath {
     SearchPath::new(settings.get("plugin_path").unwrap_or_default())
@@ -20,7 +20,10 @@ pub(crate) fn locate(name: &str, settings: &Settings) -> Result<PathBuf> {
 }
 
 pub(crate) fn load(memory: Memory, file: &Path, settings: &Settings) -> Result<Plugin> {
-    refuse_the_current_directory(settings)?;
+    let by_path = settings.get("backend").is_some_and(|name| name.contains('/'));
+    require_trust(settings, |key| {
+        matches!(key, "plugin_path" | "nccl.library") || key == "backend" && by_path
+    })?;
     // SAFETY: whoever runs this program has named the file or its directory, as with LD_PRELOAD.
     let plugin = unsafe { Plugin::load(file) }?;
     let (name, file) = (plugin.name(), file.display());
@@ -32,22 +35,5 @@ pub(crate) fn load(memory: Memory, file: &Path, settings: &Settings) -> Result<P
             "the plugin {file} is for host memory; write the backend as cpu:{name}"
         ))),
         _ => Ok(plugin),
-    }
-}
-
-/// A `dist.toml` that merely lies in the current directory must not be able to run code.
-fn refuse_the_current_directory(settings: &Settings) -> Result<()> {
-    let names_code = |setting: &dist_env::Setting<'_>| match setting.key {
-        "plugin_path" => true,
-        "backend" => setting.value.is_some_and(|name| name.contains('/')),
-        _ => false,
-    };
-    match settings.iter().filter(names_code).find(|setting| setting.origin == "dist.toml") {
-        Some(setting) => Err(config_error(format!(
-            "the current directory's dist.toml sets {}, but is not trusted to load a plugin; \
-             to trust it, set DIST_CONFIG=./dist.toml",
-            setting.key
-        ))),
-        None => Ok(()),
     }
 }

@@ -32,6 +32,7 @@ pub(crate) fn find_for(
     settings: &Settings,
 ) -> Result<Arc<dyn Backend>> {
     let name = canonical(name);
+    require_trust(settings, |key| name.contains("nccl") && key == "nccl.library")?;
     if let Some(backend) = built_in(name) {
         return Ok(backend);
     }
@@ -56,6 +57,18 @@ pub(crate) fn built_in(name: &str) -> Option<Arc<dyn Backend>> {
         #[cfg(feature = "nccl")]
         "nccl" => Some(Arc::new(dist_nccl::NcclBackend::new())),
         _ => None,
+    }
+}
+
+/// A `dist.toml` that merely lies in the current directory must not be able to run code.
+pub(crate) fn require_trust(settings: &Settings, names_code: impl Fn(&str) -> bool) -> Result<()> {
+    match settings.iter().find(|setting| setting.origin == "dist.toml" && names_code(setting.key)) {
+        Some(setting) => Err(config_error(format!(
+            "the current directory's dist.toml sets {}, but is not trusted to load code; \
+             to trust it, set DIST_CONFIG=./dist.toml",
+            setting.key
+        ))),
+        None => Ok(()),
     }
 }
 

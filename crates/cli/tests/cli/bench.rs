@@ -52,3 +52,14 @@ fn bad_usage_exits_with_two_and_says_why() {
         assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
     }
 }
+
+#[test]
+fn a_settings_file_in_the_current_directory_cannot_name_a_library_to_load() {
+    let directory = tempfile::tempdir().unwrap();
+    let settings = "backend = 'nccl'\n[nccl]\nlibrary = './libnccl.so.2'\n";
+    std::fs::write(directory.path().join("dist.toml"), settings).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_distctl"));
+    let output = command.arg("bench").current_dir(&directory).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("sets nccl.library, but is not trusted"), "{said}");
+}
