@@ -4,4 +4,5 @@ mod affinity;
 mod bench;
 mod doctor;
 mod run;
+mod store;
 mod topology;
