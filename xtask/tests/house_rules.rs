@@ -20,8 +20,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-nccl-plugin", &["dist-nccl", "dist-plugin"]),
     ("dist-mpi-plugin", &["dist-mpi", "dist-plugin"]),
     ("dist-launch", &["dist-core", "dist-env", "dist-store"]),
-    ("dist-rpc", &["dist-core"]),
-    ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime"]),
+    ("dist-rpc", &["dist-core", "dist-store"]),
+    ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime", "dist-store"]),
 ];
 
 /// These put the others together, and may know any of them.

@@ -51,7 +51,8 @@ fn dispatch(command: Command) -> Outcome {
 fn log_to_stderr() {
     let settings = dist_env::Settings::load(&dist_env::Environment::current()).unwrap_or_default();
     let level = settings.get("log").and_then(|level| level.parse().ok());
-    let logger = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    let logger =
+        tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).with_target(false);
     logger.without_time().with_max_level(level.unwrap_or(LevelFilter::WARN)).init();
 }
 

@@ -193,7 +193,10 @@ fn log_if_asked(settings: &Settings) {
     let asked = settings.iter().find(|setting| setting.key == "log" && setting.origin != "default");
     if let Some(level) = asked.and_then(|setting| setting.value?.parse::<LevelFilter>().ok()) {
         // Fails if the program has a subscriber already, which then stays.
-        let _ =
-            tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).try_init();
+        let _ = tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_writer(std::io::stderr)
+            .with_max_level(level)
+            .try_init();
     }
 }

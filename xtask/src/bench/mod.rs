@@ -13,16 +13,20 @@ use peers::Contender;
 
 use crate::Outcome;
 
+const PARTS: [&str; 4] = ["collectives", "bench-startup", "store-scaling", "rpc-bench"];
 const EXAMPLE: &str = "Examples:
   cargo xtask bench
-  cargo xtask bench --setups shm:2,tcp:2 --ops all_gather,barrier --peers openmpi5,mpich";
+  cargo xtask bench --parts collectives --setups shm:2,tcp:2 --ops barrier --peers openmpi5";
 
-/// Time our collectives beside Open MPI, MPICH and Gloo, and print the ratio to the best.
+/// Time our collectives beside Open MPI, MPICH and Gloo; then start-up, the store and RPC.
 ///
 /// Every MPI in a directory on PATH takes part, and Gloo if `python3` has PyTorch.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
 pub(crate) struct Args {
+    /// What to measure. All but the collectives run the task of that name, at its defaults
+    #[arg(long, value_delimiter = ',', value_parser = PARTS, default_values = PARTS)]
+    parts: Vec<String>,
     /// Transports and rank counts
     #[arg(long, value_delimiter = ',', default_value = "shm:2,shm:4,shm:8,tcp:2", value_parser = Setup::parse)]
     setups: Vec<Setup>,
@@ -89,6 +93,24 @@ struct Line {
 type Samples = BTreeMap<u64, Vec<f64>>;
 
 pub(crate) fn run(args: Args) -> Outcome {
+    let mut status = ExitCode::SUCCESS;
+    for part in &args.parts {
+        println!("\n== {part}");
+        let mut task = Command::new(env!("CARGO"));
+        if part == "collectives" {
+            compare_collectives(&args)?;
+        } else if !task
+            .args(["run", "--quiet", "--release", "-p", "xtask", part])
+            .status()?
+            .success()
+        {
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
+}
+
+fn compare_collectives(args: &Args) -> Result<(), Box<dyn Error>> {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     let target =
         std::env::current_exe()?.ancestors().nth(2).ok_or("no target directory")?.to_owned();
@@ -119,7 +141,7 @@ pub(crate) fn run(args: Args) -> Outcome {
         for _ in 0..args.repeats {
             probes.extend(probe::cache_line_nanos().map(|nanos| format!("{nanos:.0}")));
             for (index, (contender, samples)) in field.iter_mut().enumerate() {
-                match measure(contender, op, &args, samples) {
+                match measure(contender, op, args, samples) {
                     Err(error) if index < our_count => return Err(error),
                     Err(error) => eprintln!("left out: {error}"),
                     Ok(()) => {}
@@ -136,7 +158,7 @@ pub(crate) fn run(args: Args) -> Outcome {
             print_table(samples, theirs);
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn measure(

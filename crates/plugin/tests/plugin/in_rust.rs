@@ -121,7 +121,7 @@ fn shared_memory_outlives_its_communicator_and_is_never_too_short() {
 /// What `work` logs at `warn` and above on this thread.
 fn log_of(work: impl FnOnce()) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(file.reopen().unwrap());
+    let subscriber = tracing_subscriber::fmt().with_ansi(false).with_writer(file.reopen().unwrap());
     let subscriber = subscriber.with_max_level(tracing::Level::WARN).finish();
     // With one subscriber alive, tracing lets any other thread's lack of one mute a call site.
     let _second = tracing::Dispatch::new(tracing_subscriber::registry());
