@@ -276,7 +276,8 @@ impl<'a> RollCall<'a> {
         let followers = if self.rank == 0 { 0 } else { self.size as u64 };
         let slice = slice.max(Duration::from_millis(followers));
         match self.store.get(key, slice.min(self.timeout.saturating_sub(spent))) {
-            Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
+            // A timeout that blames a rank is not the slice's, but a failure that ends the wait.
+            Err(error) if error.kind() == ErrorKind::Timeout && error.peer().is_none() => Ok(None),
             other => other.map(Some),
         }
     }

@@ -59,8 +59,8 @@ pub(super) struct UntilFailure {
 impl Store for UntilFailure {
     fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
         self.store.get(key, timeout).map_err(|error| match self.watch.get() {
-            // A timeout would only make a roll call wait for another slice.
-            Some(cause) if cause.kind() == ErrorKind::Timeout => {
+            // A timeout that blames nobody would only make a roll call wait for another slice.
+            Some(cause) if cause.kind() == ErrorKind::Timeout && cause.peer().is_none() => {
                 cause.with_kind(ErrorKind::Aborted)
             }
             cause => cause.unwrap_or(error),
