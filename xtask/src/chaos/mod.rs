@@ -139,6 +139,9 @@ impl Rank {
         let complaints = io::read_to_string(self.0.stderr.take().ok_or("no output")?)?;
         Ok(match serde_json::from_str(&output) {
             _ if !complaints.is_empty() => (false, complaints),
+            _ if is_victim && plan.fault == Fault::Suspend && hang.is_none() => {
+                (false, format!("it should be suspended, but ended with {status}"))
+            }
             _ if is_victim && plan.fault.is_fatal() => (true, "the victim".into()),
             _ if hang.is_some() => (false, format!("it hung, in {:?}", hang.unwrap_or_default())),
             Err(_) => (false, format!("it ended with {status}")),
