@@ -60,7 +60,7 @@ fn lists(message: &str, rank: usize) -> bool {
     let runs = message.split([' ', ',']).skip(1).take_while(|word| *word != "did");
     runs.filter_map(|run| {
         let (first, last) = run.split_once('-').unwrap_or((run, run));
-        Some(first.parse().ok()?..=last.parse().ok()?)
+        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
     })
     .any(|run| run.contains(&rank))
 }
