@@ -29,6 +29,7 @@ const FRONT_DOORS: &[&str] = &["dist-runtime", "dist-cli"];
 
 fn metadata() -> Value {
     let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
     let output = cargo.args(["metadata", "--no-deps", "--format-version", "1"]).output().unwrap();
     serde_json::from_slice(&output.stdout).unwrap()
 }
@@ -82,7 +83,8 @@ fn sockets_and_async_runtimes_stay_where_they_belong() {
 fn the_default_build_needs_no_system_library() {
     let metadata = metadata();
     let defaults = metadata["workspace_default_members"].as_array().unwrap();
-    for (name, package) in packages(&metadata) {
+    // The stand-in is built as a dependency of the tests that load it.
+    for (name, package) in packages(&metadata).filter(|(name, _)| *name != "dist-nccl-stand-in") {
         let needs_mpi = ["dist-mpi", "dist-mpi-plugin"].contains(&name);
         assert_eq!(defaults.contains(&package["id"]), !needs_mpi, "{name}");
     }

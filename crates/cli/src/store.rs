@@ -27,7 +27,7 @@ enum Action {
     /// their own. With DIST_JOB_ID set, other jobs are refused.
     #[command(after_help = EXAMPLE)]
     Serve {
-        /// Where to listen; port 0 picks a free port, and [::] means every interface
+        /// Where to listen; port 0 picks a free port, and `[::]` means every interface
         #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| Endpoint::parse(text, None))]
         listen: Endpoint,
         /// With a token, admit PyTorch clients from beyond loopback too
