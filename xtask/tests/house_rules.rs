@@ -18,7 +18,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-mpi", &["dist-core"]),
     ("dist-cpu-plugin", &["dist-cpu", "dist-plugin"]),
     ("dist-nccl-plugin", &["dist-nccl", "dist-plugin"]),
-    ("dist-mpi-plugin", &["dist-mpi", "dist-plugin"]),
+    ("dist-mpi-plugin", &["dist-core", "dist-mpi", "dist-plugin"]),
     ("dist-launch", &["dist-core", "dist-env", "dist-store"]),
     ("dist-rpc", &["dist-core", "dist-store"]),
     ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime", "dist-store"]),
