@@ -6,7 +6,7 @@ use rmp_serde::MSGPACK_EXT_STRUCT_NAME;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::payload;
+use crate::{payload, spare};
 
 /// The MessagePack extension type that stands for an attachment, by its index.
 const ATTACHMENT: i8 = 0x64;
@@ -20,8 +20,16 @@ pub struct Bytes(Arc<Vec<u8>>);
 
 impl Bytes {
     /// The buffer, which is copied only if it has other owners.
-    pub fn into_vec(self) -> Vec<u8> {
-        Arc::unwrap_or_clone(self.0)
+    pub fn into_vec(mut self) -> Vec<u8> {
+        std::mem::take(Arc::make_mut(&mut self.0))
+    }
+}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        if let Some(buffer) = Arc::get_mut(&mut self.0) {
+            spare::offer(buffer);
+        }
     }
 }
 

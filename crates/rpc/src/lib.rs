@@ -47,6 +47,7 @@ mod roles;
 mod roster;
 mod serve;
 mod shutdown;
+mod spare;
 mod spin;
 mod together;
 

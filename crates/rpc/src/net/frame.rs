@@ -8,9 +8,9 @@
 use std::io::{self, Read};
 use std::mem;
 
-use crate::Bytes;
 use crate::limits::{DEPTH, MESSAGE_BYTES, NAME_BYTES};
 use crate::payload::Payload;
+use crate::{Bytes, spare};
 
 const HEAD: usize = 12;
 const LENGTH: usize = 4;
@@ -150,7 +150,7 @@ impl Decoder {
             return Err(Malformed);
         }
         self.payload_bytes += if is_name { 0 } else { length };
-        self.part = Some((Vec::with_capacity(length.min(STRIDE)), length));
+        self.part = Some((spare::take(length.min(STRIDE)), length));
         Ok(())
     }
 
