@@ -61,7 +61,9 @@ pub fn serve(
     if let Some(failure) = world.failure().filter(|_| !signalled.load(Ordering::Relaxed)) {
         return Err(failure.into());
     }
-    if let Some(Ok(generator)) = Arc::into_inner(service).map(|it| it.generator.into_inner()) {
+    if let Some(service) = Arc::into_inner(service)
+        && let Ok(generator) = service.generator.into_inner()
+    {
         // Fails if the signal has ended the other ranks already.
         let _ = generator.finish();
     }
