@@ -109,7 +109,7 @@ unsafe impl Communicator for CpuCommunicator {
     }
 
     fn departure(&self, rank: usize) -> Option<Error> {
-        self.control().departure_of(rank)
+        self.control().look_for(rank)
     }
 
     fn waited(&self) -> Duration {

@@ -286,6 +286,22 @@ impl Control {
         })
     }
 
+    /// Like [`departure_of`](Self::departure_of), for a rank that this one may have no link to.
+    ///
+    /// Only the first departure is flooded, so from then on such a rank has to be dialled.
+    pub(crate) fn look_for(&self, peer: usize) -> Option<Error> {
+        self.act(|state| {
+            if peer != self.rank && state.first_departure.is_some() {
+                self.reach_locked(state, peer, Lane::Control);
+            }
+            let missed = self.departure_in(state, peer)?;
+            // A rank that had gone before it was dialled could not pass its cause on.
+            let mut known =
+                state.departures.values().filter(|_| !state.departures.contains_key(&peer));
+            Some(known.find_map(|departure| departure.cause.clone()).unwrap_or(missed))
+        })
+    }
+
     fn departure_in(&self, state: &State, peer: usize) -> Option<Error> {
         state.departures.get(&peer).map(|departure| self.departed(departure)).or_else(|| {
             let (since, cause) = state.switchboard.unreachable.get(&peer)?;

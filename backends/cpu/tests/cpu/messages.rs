@@ -127,3 +127,27 @@ fn a_panic_in_a_scope_ends_its_pending_receive() {
         Ok(())
     });
 }
+
+/// Among 9 ranks, 5 has no standing link to 2 or 8, and hears only of the first to leave.
+#[test]
+fn a_forming_group_misses_members_that_are_no_neighbours() {
+    let store = std::sync::Arc::new(dist_core::MemoryStore::new());
+    ranks_with(9, Layout::Shm, |_, _| {}).run(move |outer| {
+        let options = outer.options().clone();
+        let mut world =
+            Some(dist_core::Group::connect(crate::cpu(), store.clone(), outer.rank(), 9, options)?);
+        for leaver in [4, 8] {
+            outer.barrier()?;
+            world.take_if(|world| world.rank() == leaver);
+            // Until a rank has heard that 4 has left, it would pass on 8's goodbye.
+            if let Some(world) = world.as_ref().filter(|_| leaver == 4) {
+                assert_eq!(world.subgroup("gone", &[world.rank(), 4]).unwrap_err().peer(), Some(4));
+            }
+        }
+        if let Some(world) = world.as_ref().filter(|world| world.rank() == 5) {
+            let error = world.subgroup("far", &[5, 8]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+        }
+        outer.barrier()
+    });
+}
