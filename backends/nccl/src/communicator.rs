@@ -85,7 +85,11 @@ unsafe impl Communicator for NcclCommunicator {
     unsafe fn run(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
         ops.iter().try_for_each(admit)?;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.enqueue(ops, context) }.map_err(|error| self.link().fail(error))
+        unsafe { self.enqueue(ops, context) }.map_err(|error| {
+            // Named here, since the watchdog may tell the peers before the group could name it.
+            let sequence = ops[0].kind.is_collective().then_some(context.sequence);
+            self.link().fail(error.with_call(ops[0].kind.name(), sequence))
+        })
     }
 
     fn abort(&self, cause: &Error) {
