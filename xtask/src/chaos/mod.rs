@@ -7,6 +7,7 @@ mod verdict;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Mutex;
 use std::thread;
@@ -159,6 +160,8 @@ fn run_job(seed: u64, plan: &Plan) -> Result<(bool, String)> {
     let options = ServerOptions::new(Credentials::new("", Some(token.clone())));
     let store = TcpServer::bind("127.0.0.1", 0, &options)?;
     let start = |rank: usize| {
+        // Each rank gets its own process group: the kernel hangs up on an orphaned one that has
+        // a stopped member, and ours may be orphaned.
         Command::new(std::env::current_exe()?)
             .args(["chaos", "--seed", &seed.to_string(), "--rank", &rank.to_string()])
             .envs([("DIST_LAUNCHER", "none"), ("DIST_STORE_HOST", "external")])
@@ -167,6 +170,7 @@ fn run_job(seed: u64, plan: &Plan) -> Result<(bool, String)> {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
+            .process_group(0)
             .spawn()
             .map(Rank)
     };

@@ -92,6 +92,10 @@ fn take_steps(
 ) -> Result<()> {
     let is_victim = world.rank() == plan.victim;
     let mut timeout = LONG;
+    if plan.fault == Fault::KillAndRecover {
+        // A rank whose `init` fails has no group to shrink.
+        world.barrier()?;
+    }
     let steps = plan.steps.iter().enumerate().try_for_each(|(index, step)| {
         let is_now = index == plan.moment;
         if is_now && plan.fault == Fault::Suspend {

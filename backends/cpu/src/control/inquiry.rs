@@ -61,6 +61,10 @@ impl Control {
         if let Some(mismatch) = self.compare(calls_numbered(call.sequence(), &statuses)) {
             return mismatch;
         }
+        // A rank that gave up during the inquiry is silent too, but has said why.
+        if let Some(cause) = self.left_before(call.sequence()) {
+            return cause;
+        }
         // A rank that is behind may only be waiting for a silent one, so those come first.
         let mut absent = self.silent(&statuses);
         let is_behind = |status: &Status| status.call.sequence() < call.sequence();
