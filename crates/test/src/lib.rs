@@ -1,4 +1,4 @@
-//! A test harness for distributed programs, under `cargo test` and nextest.
+//! A test harness for distributed programs, under `cargo test`.
 //!
 //! ```standalone_crate
 //! use dist_runtime::ReduceOp;
