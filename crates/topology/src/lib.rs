@@ -10,6 +10,7 @@
 //! let place = mapping.place(5)?;
 //! assert_eq!(place.group(Axis::AttnTp), [4, 5]);
 //! assert_eq!(place.group(Axis::AttnDp), [1, 3, 5, 7]);
+//! assert_eq!(place.share(Axis::AttnTp, 12), 6..12);
 //!
 //! // The four attention replicas hold 5, 0, 1 and 4 tokens.
 //! let plan = place.plan(Mlp::Dense, &[5, 0, 1, 4])?;

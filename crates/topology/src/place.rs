@@ -26,7 +26,7 @@ impl Place {
         self.mapping.span(axis).coordinate(self.rank)
     }
 
-    /// The ranks of its group along `axis`, itself included, lowest first.
+    /// The world's ranks in its group along `axis`, itself included, lowest first.
     pub fn group(&self, axis: Axis) -> Vec<usize> {
         self.mapping.span(axis).group(self.rank).collect()
     }
@@ -46,15 +46,27 @@ impl Place {
         self.mapping.device_index(self.local_rank())
     }
 
-    /// The rank that it receives activations from; none in the first stage.
+    /// The stage that it receives activations from; none in the first.
+    ///
+    /// A stage's number is also the peer's rank in the group along [`Axis::Pipeline`], which is
+    /// what that group's `send` and `recv` take.
     pub fn previous_stage(&self) -> Option<usize> {
-        self.rank.checked_sub(self.mapping.span(Axis::Pipeline).stride)
+        self.coordinate(Axis::Pipeline).checked_sub(1)
     }
 
-    /// The rank that it sends activations to; none in the last stage.
+    /// The stage that it sends activations to; none in the last. See
+    /// [`previous_stage`](Self::previous_stage).
     pub fn next_stage(&self) -> Option<usize> {
-        let next = self.rank + self.mapping.span(Axis::Pipeline).stride;
-        (next < self.mapping.world_size()).then_some(next)
+        let next = self.coordinate(Axis::Pipeline) + 1;
+        (next < self.mapping.size(Axis::Pipeline)).then_some(next)
+    }
+
+    /// Its part of `count` heads, columns or experts that are split along `axis`.
+    ///
+    /// The parts have the lengths that [`split_evenly`](crate::split_evenly) gives, so one may be
+    /// empty.
+    pub fn share(&self, axis: Axis, count: usize) -> Range<usize> {
+        share(count, self.mapping.size(axis), self.coordinate(axis))
     }
 
     /// Its stage's share of a model's layers. The earliest stages take the remainder.
@@ -65,6 +77,6 @@ impl Place {
                 "pp {stages} is more stages than the model's {layer_count} layers"
             )));
         }
-        Ok(share(layer_count, stages, self.coordinate(Axis::Pipeline)))
+        Ok(self.share(Axis::Pipeline, layer_count))
     }
 }

@@ -43,9 +43,19 @@ fn stages_are_outermost_and_the_first_take_the_spare_layers() {
     assert_eq!(middle.group(Axis::MoeTp), [4, 5, 6, 7]);
     let neighbours =
         [first, middle, last].map(|place| (place.previous_stage(), place.next_stage()));
-    assert_eq!(neighbours, [(None, Some(7)), (Some(3), Some(11)), (Some(7), None)]);
+    assert_eq!(neighbours, [(None, Some(1)), (Some(0), Some(2)), (Some(1), None)]);
     assert_eq!([first, middle, last].map(|place| place.layers(11).unwrap()), [0..4, 4..8, 8..11]);
     assert!(first.layers(2).is_err());
+}
+
+#[test]
+fn shares_follow_the_coordinate_along_the_axis() {
+    let mapping = Mapping::new(8, &Sizes::default().attn_tp(2)).unwrap();
+    let shares =
+        |count| [1, 3, 5, 7].map(|rank| mapping.place(rank).unwrap().share(Axis::AttnDp, count));
+    assert_eq!(shares(10), [0..3, 3..6, 6..8, 8..10]);
+    assert_eq!(shares(2), [0..1, 1..2, 2..2, 2..2]);
+    assert_eq!(shares(usize::MAX)[3].end, usize::MAX);
 }
 
 #[test]

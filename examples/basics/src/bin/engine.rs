@@ -24,20 +24,21 @@ fn main() -> Result<(), Box<dyn Error>> {
     config.hidden_size = Some(HIDDEN);
     config.max_tokens = Some(REPLICA_TOKENS.iter().sum());
     let engine = Engine::start(&config)?;
+    let place = engine.place();
 
     // In a real engine, each replica knows only its own batch.
-    let replica = engine.place().coordinate(Axis::AttnDp);
+    let replica = place.coordinate(Axis::AttnDp);
     let input = prompt(replica, REPLICA_TOKENS[replica]);
     let replica_tokens = engine.group(Axis::AttnDp)?.all_gather_value(&(input.len() / HIDDEN))?;
 
     let mut rows = input.clone();
     for mlp in [Mlp::Dense, Mlp::Moe] {
         let plan = engine.plan(mlp, &replica_tokens)?;
-        let partial = attention(&rows, share(&engine, Axis::AttnTp, HEADS));
+        let partial = attention(&rows, place.share(Axis::AttnTp, HEADS));
         rows = engine.exchange(&plan.before_mlp, partial, HIDDEN)?;
         let partial = match mlp {
-            Mlp::Dense => dense(&rows, share(&engine, Axis::DenseTp, INNER)),
-            _ => moe(&rows, share(&engine, Axis::MoeEp, EXPERTS)),
+            Mlp::Dense => dense(&rows, place.share(Axis::DenseTp, INNER)),
+            _ => moe(&rows, place.share(Axis::MoeEp, EXPERTS)),
         };
         rows = engine.exchange(&plan.after_mlp, partial, HIDDEN)?;
     }
@@ -50,13 +51,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     println!("{engine}: {} tokens match one process", rows.len() / HIDDEN);
     Ok(())
-}
-
-/// This rank's part of `count` heads, columns or experts.
-fn share(engine: &Engine, axis: Axis, count: usize) -> Range<usize> {
-    let each = count / engine.place().mapping().size(axis);
-    let first = engine.place().coordinate(axis) * each;
-    first..first + each
 }
 
 /// A fixed pseudo-random vector, which stands in for a row of a weight matrix.
