@@ -1,24 +1,23 @@
 //! The step queue: rank 0 of a group sends each step to all other ranks, and may collect replies.
 //!
-//! A message is one frame of fixed size, which holds a small message whole, then the rest if there
-//! is any. Workers reply only when asked, and the leader takes those replies before it sends
-//! again, so neither side can be left sending to one that is sending too.
+//! Workers reply only when asked, and the leader takes those replies before it sends again, so
+//! neither side can be left sending to one that is sending too.
 
-use std::any::type_name;
+mod channel;
+mod watch;
+
 use std::marker::PhantomData;
 use std::time::Duration;
 use std::{fmt, mem};
 
-use dist_core::{Call, Error, ErrorKind, Group, Result};
+use dist_core::{Error, ErrorKind, Group, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::channel::{Channel, encode};
+use self::watch::Watch;
+
 const LEADER: usize = 0;
-const TAG: u32 = 0;
-const FRAME: usize = 512;
-/// A kind byte, and the message's length.
-const HEAD: usize = 5;
-const MOST_BYTES: usize = 1 << 30;
 
 const STEP: u8 = 0;
 const REQUEST: u8 = 1;
@@ -32,26 +31,30 @@ const NO_REPLY: u8 = 4;
 /// have the group's deadline. If the leader is dropped without [`finish`](Self::finish), or its
 /// process dies, the workers get an error.
 ///
-/// ```no_run
+/// ```
 /// use dist_runtime::{StepLeader, StepWorker};
 ///
-/// let world = dist_runtime::init()?;
-/// if world.rank() == 0 {
-///     let mut leader = StepLeader::<String, usize>::new(&world)?;
-///     leader.request(&"decode".to_owned())?;
-///     assert_eq!(leader.collect()?, vec![6; world.size() - 1]);
-///     leader.finish()?;
-/// } else {
-///     let mut worker = StepWorker::<String, usize>::new(&world)?;
+/// dist_runtime::spawn_threads(3, |world| {
+///     if world.rank() == 0 {
+///         let mut leader = StepLeader::<String, usize>::new(world)?;
+///         leader.request(&"decode".to_owned())?;
+///         assert_eq!(leader.collect()?, [6, 6]);
+///         return leader.finish();
+///     }
+///     let mut worker = StepWorker::<String, usize>::new(world)?;
 ///     while let Some(step) = worker.recv()? {
 ///         worker.reply(&step.len())?;
 ///     }
-/// }
+///     Ok(())
+/// })?;
 /// # Ok::<(), dist_runtime::Error>(())
 /// ```
 pub struct StepLeader<S, R = ()> {
+    watches: Vec<Watch>,
     channel: Channel,
-    replies_due: bool,
+    workers: Vec<usize>,
+    /// Who was asked to reply to the last step, until the replies are taken.
+    asked: Option<Vec<usize>>,
     types: PhantomData<fn(S) -> R>,
 }
 
@@ -60,7 +63,8 @@ impl<S: Serialize, R: DeserializeOwned> StepLeader<S, R> {
     ///
     /// The queue has a group of its own, so it never disturbs other calls on `group`.
     pub fn new(group: &Group) -> Result<Self> {
-        Ok(Self { channel: Channel::open(group, true)?, replies_due: false, types: PhantomData })
+        let (channel, workers) = (Channel(open(group, true)?), (1..group.size()).collect());
+        Ok(Self { watches: Vec::new(), channel, workers, asked: None, types: PhantomData })
     }
 
     /// Sends `step` to all workers, and wants no replies.
@@ -71,39 +75,66 @@ impl<S: Serialize, R: DeserializeOwned> StepLeader<S, R> {
     /// Sends `step` to all workers, and wants a reply from each. The leader is free to do its own
     /// share before it calls [`collect`](Self::collect). The next step discards uncollected replies.
     pub fn request(&mut self, step: &S) -> Result<()> {
-        self.publish(REQUEST, &encode(step)?)?;
-        self.replies_due = true;
-        Ok(())
+        self.ask(step, self.workers.clone(), &[])
     }
 
-    /// Waits for the replies to the last [`request`](Self::request), and returns them in rank order.
-    pub fn collect(&mut self) -> Result<Vec<R>> {
-        if !self.replies_due {
-            return Err(misuse("no replies are due; send the step with `request`"));
+    /// Like [`request`](Self::request), but only the workers with these `ranks` in the group reply.
+    pub fn request_from(&mut self, step: &S, ranks: &[usize]) -> Result<()> {
+        let (asked, others): (Vec<_>, Vec<_>) =
+            self.workers.iter().partition(|worker| ranks.contains(worker));
+        if asked.len() != ranks.len() {
+            return Err(misuse(format!(
+                "cannot ask ranks {ranks:?} for replies; name each once, from 1 to {}",
+                self.workers.len()
+            )));
         }
-        let replies = self.take_replies()?;
-        let decode = |(worker, (kind, bytes)): (usize, (u8, Vec<u8>))| match kind {
+        self.ask(step, asked, &others)
+    }
+
+    /// Waits for the replies to the last request, and returns them in rank order.
+    pub fn collect(&mut self) -> Result<Vec<R>> {
+        let Some(asked) = self.asked.take() else {
+            return Err(misuse("no replies are due; send the step with `request`"));
+        };
+        let decode = |(&worker, (kind, bytes)): (&usize, (u8, Vec<u8>))| match kind {
             REPLY => self.channel.decode(&bytes, worker),
             _ => Err(self.channel.blame(worker, ErrorKind::Mismatch, "went on without replying")),
         };
-        self.channel.workers().zip(replies).map(decode).collect()
+        asked.iter().zip(self.channel.recv(&asked)?).map(decode).collect()
+    }
+
+    /// Calls `report` on another thread, within about 50 ms, if the queue fails while this leader
+    /// lives: a worker dies, or a call fails, or it is aborted. A leader that waits for work
+    /// passes the error to whatever it waits on.
+    pub fn on_failure(&mut self, report: impl FnOnce(Error) + Send + 'static) -> Result<()> {
+        Watch::start(&self.channel.0, report).map(|watch| self.watches.push(watch))
+    }
+
+    /// Fails the queue, so that the workers get an error with this `reason`.
+    pub fn abort(&self, reason: &str) {
+        self.channel.0.abort(reason);
     }
 
     /// Tells the workers that no more steps will come.
     pub fn finish(mut self) -> Result<()> {
+        self.watches.clear();
         self.publish(END, &[])
     }
 
-    fn publish(&mut self, kind: u8, bytes: &[u8]) -> Result<()> {
-        self.take_replies()?;
-        self.channel.send(self.channel.workers(), kind, bytes)
+    fn ask(&mut self, step: &S, asked: Vec<usize>, others: &[usize]) -> Result<()> {
+        let bytes = encode(step)?;
+        self.discard_replies()?;
+        self.channel.send(others, STEP, &bytes)?;
+        self.channel.send(self.asked.insert(asked), REQUEST, &bytes)
     }
 
-    fn take_replies(&mut self) -> Result<Vec<(u8, Vec<u8>)>> {
-        match mem::take(&mut self.replies_due) {
-            true => self.channel.recv(self.channel.workers()),
-            false => Ok(Vec::new()),
-        }
+    fn publish(&mut self, kind: u8, bytes: &[u8]) -> Result<()> {
+        self.discard_replies()?;
+        self.channel.send(&self.workers, kind, bytes)
+    }
+
+    fn discard_replies(&mut self) -> Result<()> {
+        self.channel.recv(&self.asked.take().unwrap_or_default()).map(drop)
     }
 }
 
@@ -120,7 +151,7 @@ pub struct StepWorker<S, R = ()> {
 impl<S: DeserializeOwned, R: Serialize> StepWorker<S, R> {
     /// Opens a queue on any rank of `group` but 0, which calls [`StepLeader::new`].
     pub fn new(group: &Group) -> Result<Self> {
-        let channel = Channel(Channel::open(group, false)?.0.with_timeout(Duration::MAX));
+        let channel = Channel(open(group, false)?.with_timeout(Duration::MAX));
         Ok(Self { channel, reply_due: false, ended: false, types: PhantomData })
     }
 
@@ -130,7 +161,7 @@ impl<S: DeserializeOwned, R: Serialize> StepWorker<S, R> {
         if self.ended {
             return Ok(None);
         }
-        let (kind, bytes) = self.channel.recv(LEADER..LEADER + 1)?.swap_remove(0);
+        let (kind, bytes) = self.channel.recv(&[LEADER])?.swap_remove(0);
         (self.reply_due, self.ended) = (kind == REQUEST, kind == END);
         (!self.ended).then(|| self.channel.decode(&bytes, LEADER)).transpose()
     }
@@ -147,7 +178,7 @@ impl<S: DeserializeOwned, R: Serialize> StepWorker<S, R> {
 
     fn answer(&mut self, kind: u8, bytes: &[u8]) -> Result<()> {
         match mem::take(&mut self.reply_due) {
-            true => self.channel.send(LEADER..LEADER + 1, kind, bytes),
+            true => self.channel.send(&[LEADER], kind, bytes),
             false => Ok(()),
         }
     }
@@ -165,87 +196,16 @@ impl<S, R> fmt::Debug for StepWorker<S, R> {
     }
 }
 
-type Ranks = std::ops::Range<usize>;
-
-/// Messages of any length between ranks of the queue's own group.
-struct Channel(Group);
-
-impl Channel {
-    fn open(parent: &Group, leads: bool) -> Result<Self> {
-        if leads != (parent.rank() == LEADER) {
-            let (rank, name) = (parent.rank(), parent.name());
-            return Err(misuse(format!(
-                "rank 0 of a group opens a StepLeader and the others a StepWorker, but this is \
-                 rank {rank} of {name}"
-            )));
-        }
-        let everyone: Vec<_> = (0..parent.size()).collect();
-        parent.subgroup(&format!("{}.steps", parent.name()), &everyone).map(Self)
+/// The queue's own group, whose ranks are numbered as the `parent`'s are.
+fn open(parent: &Group, leads: bool) -> Result<Group> {
+    let (rank, name) = (parent.rank(), parent.name());
+    if leads != (rank == LEADER) {
+        return Err(misuse(format!(
+            "rank 0 of a group opens a StepLeader and the others a StepWorker, but this is \
+             rank {rank} of {name}"
+        )));
     }
-
-    fn workers(&self) -> Ranks {
-        LEADER + 1..self.0.size()
-    }
-
-    fn send(&self, to: Ranks, kind: u8, bytes: &[u8]) -> Result<()> {
-        let (first, rest) = bytes.split_at(bytes.len().min(FRAME - HEAD));
-        let mut frame = [0; FRAME];
-        frame[0] = kind;
-        frame[1..HEAD].copy_from_slice(&(bytes.len() as u32).to_le_bytes());
-        frame[HEAD..][..first.len()].copy_from_slice(first);
-        for part in [&frame[..], rest].into_iter().filter(|part| !part.is_empty()) {
-            self.batch(to.clone().map(|rank| Call::send(part, rank, TAG)))?;
-        }
-        Ok(())
-    }
-
-    /// The kind and bytes of one message from each rank.
-    fn recv(&self, from: Ranks) -> Result<Vec<(u8, Vec<u8>)>> {
-        let mut frames = vec![[0_u8; FRAME]; from.len()];
-        let places = from.clone().zip(&mut frames);
-        self.batch(places.map(|(rank, frame)| Call::recv(&mut frame[..], rank, TAG)))?;
-
-        let mut messages = Vec::with_capacity(frames.len());
-        for (rank, frame) in from.clone().zip(&frames) {
-            let length = u32::from_le_bytes(std::array::from_fn(|i| frame[1 + i])) as usize;
-            if length > MOST_BYTES {
-                return Err(self.blame(rank, ErrorKind::Protocol, "sent a message over 1 GiB"));
-            }
-            let (mut bytes, first) = (vec![0; length], length.min(FRAME - HEAD));
-            bytes[..first].copy_from_slice(&frame[HEAD..][..first]);
-            messages.push((frame[0], bytes));
-        }
-        let long = from.zip(&mut messages).filter(|(_, (_, bytes))| bytes.len() > FRAME - HEAD);
-        self.batch(long.map(|(rank, (_, it))| Call::recv(&mut it[FRAME - HEAD..], rank, TAG)))?;
-        Ok(messages)
-    }
-
-    fn batch<'a>(&self, calls: impl Iterator<Item = Call<'a>>) -> Result<()> {
-        let mut calls: Vec<_> = calls.collect();
-        if calls.is_empty() { Ok(()) } else { self.0.batch(&mut calls) }
-    }
-
-    fn decode<T: DeserializeOwned>(&self, bytes: &[u8], from: usize) -> Result<T> {
-        rmp_serde::from_slice(bytes).map_err(|cause| {
-            let problem = format!("sent what is no {} ({cause})", type_name::<T>());
-            self.blame(from, ErrorKind::Mismatch, &problem)
-        })
-    }
-
-    fn blame(&self, rank: usize, kind: ErrorKind, problem: &str) -> Error {
-        let rank = self.0.members()[rank];
-        Error::new(kind, format!("rank {rank} {problem}")).with_peer(rank).with_group(self.0.name())
-    }
-}
-
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    let bytes = rmp_serde::to_vec_named(value)
-        .map_err(|cause| misuse(format!("the message cannot be encoded: {cause}")))?;
-    if bytes.len() > MOST_BYTES {
-        let message = format!("a message of {} bytes is over the limit of 1 GiB", bytes.len());
-        return Err(Error::new(ErrorKind::LimitExceeded, message));
-    }
-    Ok(bytes)
+    parent.subgroup(&format!("{name}.steps"), &Vec::from_iter(0..parent.size()))
 }
 
 fn misuse(message: impl Into<String>) -> Error {

@@ -1,5 +1,6 @@
 //! The step queue between real processes.
 
+use std::sync::mpsc::{self, RecvTimeoutError::Disconnected};
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
@@ -77,6 +78,83 @@ fn a_request_leaves_room_for_collectives_and_a_missing_reply_is_named() {
             if (rank, step) != (2, 1) {
                 worker.reply(&total)?;
             }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn only_the_workers_that_are_asked_reply() {
+    dist_test::ranks(4, |world| {
+        let choices: [&[usize]; 3] = [&[3, 1], &[], &[2]];
+        // Over one frame, so that the two kinds of message each take two rounds.
+        let step = "x".repeat(2000);
+        if world.rank() == 0 {
+            let mut leader = StepLeader::<String, usize>::new(world)?;
+            for wrong in [&[0][..], &[4], &[2, 2]] {
+                assert_says(&leader.request_from(&step, wrong).unwrap_err(), &["from 1 to 3"]);
+            }
+            for (ranks, replies) in choices.into_iter().zip([&[1, 3][..], &[], &[2]]) {
+                leader.request_from(&step, ranks)?;
+                assert_eq!(leader.collect()?, replies);
+            }
+            return Ok(leader.finish()?);
+        }
+        let mut worker = StepWorker::<String, usize>::new(world)?;
+        for ranks in choices {
+            assert_eq!(worker.recv()?.as_ref(), Some(&step));
+            assert_eq!(worker.is_reply_due(), ranks.contains(&world.rank()));
+            worker.reply(&world.rank())?;
+        }
+        assert_eq!(worker.recv()?, None);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_idle_leader_is_told_of_a_killed_worker() {
+    for ranks in layouts() {
+        ranks.expendable(2).run(|world| {
+            if world.rank() == 0 {
+                let (report, reports) = mpsc::channel();
+                let mut leader = StepLeader::<()>::new(world)?;
+                leader.on_failure(move |error| report.send(error).unwrap())?;
+                assert!(reports.recv_timeout(Duration::from_millis(200)).is_err());
+                world.job().store().set("idle", b"")?;
+                let error = reports.recv_timeout(Duration::from_secs(20))?;
+                assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(2)), "{error}");
+                return Ok(());
+            }
+            let mut worker = StepWorker::<()>::new(world)?;
+            if world.rank() == 2 {
+                world.job().store().get("idle", Duration::from_secs(20))?;
+                kill_process(getpid(), Signal::KILL)?;
+            }
+            assert_eq!(worker.recv().unwrap_err().peer(), Some(2));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_watched_leader_still_leaves_when_dropped_and_an_abort_gives_its_reason() {
+    dist_test::ranks(2, |world| {
+        if world.rank() == 1 {
+            for words in ["dropped the group", "out of cache"] {
+                let mut worker = StepWorker::<()>::new(world)?;
+                world.barrier()?;
+                assert_says(&worker.recv().unwrap_err(), &["rank 0", words]);
+            }
+            return Ok(());
+        }
+        for aborts in [false, true] {
+            let (report, reports) = mpsc::channel();
+            let mut leader = StepLeader::<()>::new(world)?;
+            leader.on_failure(move |error| report.send(error.kind()).unwrap())?;
+            world.barrier()?;
+            let _kept = aborts.then_some(leader).inspect(|leader| leader.abort("out of cache"));
+            let expected = if aborts { Ok(ErrorKind::Aborted) } else { Err(Disconnected) };
+            assert_eq!(reports.recv_timeout(Duration::from_secs(20)), expected);
         }
         Ok(())
     });
