@@ -38,7 +38,7 @@ pub use engine::{DeviceKind, Engine, EngineConfig};
 pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::{BACKEND_NAMES, find_backend};
-pub use spawn::{Spawn, serve_spawned, spawn, spawn_threads};
+pub use spawn::{Spawn, Spawned, serve_spawned, spawn, spawn_threads};
 pub use step::{StepLeader, StepWorker};
 pub use survey::{Finding, survey};
 

@@ -6,11 +6,10 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 use std::time::SystemTime;
 
-use dist_core::{Error, ErrorKind};
+use dist_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::AnyError;
-use crate::{Init, World};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Fault {
@@ -21,8 +20,22 @@ pub(super) struct Fault {
 }
 
 impl Fault {
-    pub(super) fn first(faults: impl IntoIterator<Item = Self>) -> Option<Self> {
+    /// The cause among `faults`, given the rank that has `crashed` without leaving one.
+    pub(super) fn first(mut faults: Vec<Self>, crashed: Option<usize>) -> Option<Self> {
+        let failed: Vec<_> =
+            faults.iter().filter_map(|fault| fault.error.peer()).chain(crashed).collect();
+        for fault in &mut faults {
+            fault.is_echo |= failed.iter().any(|&rank| fault.quotes_loss_of(rank));
+        }
         faults.into_iter().min_by_key(|fault| (fault.is_echo, fault.at))
+    }
+
+    /// An `unwrap`, or a wrapper such as anyhow's, hides our error's type but not its words.
+    fn quotes_loss_of(&self, rank: usize) -> bool {
+        let says = |words| self.error.message().contains(&format!("rank {rank} {words}"));
+        self.error.kind() == ErrorKind::Remote
+            && self.error.peer() != Some(rank)
+            && (says("(") || says("aborted"))
     }
 
     pub(super) fn of_error(rank: usize, error: AnyError) -> Self {
@@ -70,12 +83,12 @@ fn record_panics() {
 
 /// Runs one rank. The world is returned still connected, so that the caller can record a fault
 /// before the other ranks see this one leave.
-pub(super) fn run_rank<T>(
+pub(super) fn run_rank<W, T>(
     rank: usize,
-    init: Init,
-    body: impl FnOnce(&World) -> Result<T, AnyError>,
-) -> (Result<T, Fault>, Option<World>) {
-    let world = match init.connect() {
+    world: Result<W>,
+    body: impl FnOnce(&W) -> Result<T, AnyError>,
+) -> (Result<T, Fault>, Option<W>) {
+    let world = match world {
         Ok(world) => world,
         Err(error) => return (Err(Fault::of_error(rank, error.into())), None),
     };

@@ -1,10 +1,13 @@
 //! Runs a function on several ranks, which are fresh processes or threads.
 
 mod fault;
+mod mailbox;
 mod processes;
+mod serve;
 mod threads;
 
-pub use processes::{Spawn, serve_spawned, spawn};
+pub use processes::{Spawn, spawn};
+pub use serve::{Spawned, serve_spawned};
 pub use threads::spawn_threads;
 
 /// Any error that a rank's function returns.

@@ -1,18 +1,11 @@
 //! One fresh process for each rank, made by executing this program again.
-//!
-//! A rank's standard input is a nameless file. It holds the payload, and the rank appends its
-//! result, so neither has a size limit or can be left behind.
 
-use std::any::{TypeId, type_name};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
-use std::os::unix::process::{CommandExt, parent_id};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use dist_core::{Error, ErrorKind, Result};
 use dist_env::{Environment, Settings};
@@ -20,15 +13,11 @@ use dist_launch::{Launch, Nodes, Outcome};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::AnyError;
-use super::fault::{Fault, run_rank};
-use crate::{Init, World, config_error};
-
-/// Holds the spawning process's id, which a rank's own children fail to match, and the function.
-const MARK: &str = "DIST_SPAWNED_BY";
-
-/// Set once a rank runs its function, which may then spawn ranks of its own.
-static SERVING: AtomicBool = AtomicBool::new(false);
+use super::fault::Fault;
+use super::mailbox::{decode, encode, read_from};
+use super::serve::{MARK, mark, refuse_if_spawned};
+use super::{AnyError, Spawned, serve_spawned};
+use crate::{Engine, EngineConfig, World, config_error};
 
 /// Runs `worker` on `ranks` fresh processes that form a world, and returns each rank's value, or
 /// the first error or panic with its rank. No process is left either way.
@@ -37,7 +26,7 @@ static SERVING: AtomicBool = AtomicBool::new(false);
 /// it runs `worker` and exits**, so whatever `main` does earlier is done by every rank too; see
 /// [`serve_spawned`].
 ///
-/// ```no_run
+/// ```standalone_crate
 /// use dist_runtime::{ReduceOp, Result, World};
 ///
 /// fn add(world: &World, step: u64) -> Result<u64> {
@@ -57,22 +46,6 @@ where
     F: FnOnce(&World, P) -> Result<T, E> + 'static,
 {
     Spawn::new(ranks).run(payload, worker)
-}
-
-/// In a process that was spawned to run `worker`, runs it and exits. Anywhere else, returns.
-///
-/// Call it at the top of `main` so that ranks skip the work before [`spawn`], and once for each
-/// function if the program spawns several.
-pub fn serve_spawned<P, T, E, F>(worker: F)
-where
-    P: DeserializeOwned,
-    T: Serialize,
-    E: Into<AnyError>,
-    F: FnOnce(&World, P) -> Result<T, E> + 'static,
-{
-    if wanted_function().is_some_and(|wanted| wanted == identify::<F>()) {
-        serve(|world, payload| worker(world, payload).map_err(Into::into));
-    }
 }
 
 /// [`spawn`] with options.
@@ -117,25 +90,84 @@ impl Spawn {
         self
     }
 
+    /// Gives the ranks this process's own output streams, so that they see a terminal and part of
+    /// a line shows at once. Lines may then tear, and a crash's error quotes no output.
+    pub fn raw_output(mut self) -> Self {
+        self.launch.output.raw = true;
+        self
+    }
+
+    /// Passes TERM, Ctrl-C and the like on to the ranks, which get 10 s to end. Otherwise such a
+    /// signal ends this process, and the ranks are killed.
+    ///
+    /// The signals' default actions do not come back, so this is for programs that exit with
+    /// their ranks.
+    pub fn forward_signals(mut self) -> Self {
+        self.launch.forward_signals = true;
+        self
+    }
+
     /// Starts the ranks and waits for them, as [`spawn`] does.
-    pub fn run<P, T, E, F>(mut self, payload: &P, worker: F) -> Result<Vec<T>>
+    pub fn run<P, T, E, F>(self, payload: &P, worker: F) -> Result<Vec<T>>
     where
         P: Serialize + DeserializeOwned,
         T: Serialize + DeserializeOwned,
         E: Into<AnyError>,
         F: FnOnce(&World, P) -> Result<T, E> + 'static,
     {
+        self.run_with(&(), payload, worker)
+    }
+
+    /// Like [`run`](Self::run), but each rank calls [`Engine::start`] with `config`.
+    ///
+    /// ```standalone_crate
+    /// use dist_runtime::topology::{Axis, Sizes};
+    /// use dist_runtime::{Engine, EngineConfig, Result, Spawn};
+    ///
+    /// fn count_heads(engine: &Engine, heads: usize) -> Result<usize> {
+    ///     Ok(engine.place().share(Axis::AttnTp, heads).len())
+    /// }
+    ///
+    /// let config = EngineConfig::new(Sizes::default().attn_tp(2));
+    /// assert_eq!(Spawn::new(2).run_engine(&config, &5, count_heads)?, [3, 2]);
+    /// # Ok::<(), dist_runtime::Error>(())
+    /// ```
+    pub fn run_engine<P, T, E, F>(
+        self,
+        config: &EngineConfig,
+        payload: &P,
+        worker: F,
+    ) -> Result<Vec<T>>
+    where
+        P: Serialize + DeserializeOwned,
+        T: Serialize + DeserializeOwned,
+        E: Into<AnyError>,
+        F: FnOnce(&Engine, P) -> Result<T, E> + 'static,
+    {
+        self.run_with(config, payload, worker)
+    }
+
+    fn run_with<W, P, T, E, F>(
+        mut self,
+        config: &W::Config,
+        payload: &P,
+        worker: F,
+    ) -> Result<Vec<T>>
+    where
+        W: Spawned,
+        P: Serialize + DeserializeOwned,
+        T: Serialize + DeserializeOwned,
+        E: Into<AnyError>,
+        F: FnOnce(&W, P) -> Result<T, E> + 'static,
+    {
         serve_spawned(worker);
-        if wanted_function().is_some() {
-            // Returning would run the rest of the parent's program in every rank.
-            serve(|_, _: serde::de::IgnoredAny| Err::<(), _>(wrong_function::<F>().into()));
-        }
+        refuse_if_spawned::<F>();
         let mut env = Environment::current();
         let text = |os: &OsString| os.display().to_string();
         env.extend(self.variables.iter().map(|(name, value)| (text(name), text(value))));
         self.launch.settings = Some(Settings::load(&env)?);
 
-        let payload = encode(payload)?;
+        let payload = encode(&(config, payload))?;
         let mut mailboxes = Vec::new();
         let mut commands = Vec::new();
         for _ in 0..self.launch.nproc {
@@ -158,64 +190,10 @@ impl Spawn {
         let mut command = Command::new(running.map_or_else(std::env::current_exe, Ok)?);
         command.arg0(std::env::args_os().next().unwrap_or_default()).args(&self.args);
         command.envs(self.variables.iter().cloned()).stdin(mailbox.try_clone()?);
-        command.env(MARK, format!("{} {}", std::process::id(), identify::<F>()));
+        command.env(MARK, mark::<F>());
         command.env("DIST_INIT_METHOD", "env://").env("DIST_STORE_HOST", "auto");
         Ok((mailbox, command))
     }
-}
-
-/// The same in every process of one executable, and different for every function and closure.
-fn identify<F: 'static>() -> String {
-    format!("{:?} {}", TypeId::of::<F>(), type_name::<F>())
-}
-
-fn wanted_function() -> Option<String> {
-    let mark = std::env::var(MARK).ok().filter(|_| !SERVING.load(Ordering::Relaxed))?;
-    mark.strip_prefix(&format!("{} ", parent_id())).map(str::to_owned)
-}
-
-fn wrong_function<F>() -> Error {
-    config_error(format!(
-        "it reached the spawn of {} before its own; call serve_spawned for each function at the \
-         top of main",
-        type_name::<F>()
-    ))
-}
-
-fn serve<P: DeserializeOwned, T: Serialize>(
-    worker: impl FnOnce(&World, P) -> Result<T, AnyError>,
-) -> ! {
-    SERVING.store(true, Ordering::Relaxed);
-    let status = match exchange(worker) {
-        Ok(succeeded) => i32::from(!succeeded),
-        Err(error) => {
-            eprintln!("{error}");
-            1
-        }
-    };
-    std::process::exit(status)
-}
-
-fn exchange<P: DeserializeOwned, T: Serialize>(
-    worker: impl FnOnce(&World, P) -> Result<T, AnyError>,
-) -> Result<bool> {
-    let failed = |cause| Error::io("use the file that spawn passed as standard input", cause);
-    let mailbox = File::from(std::io::stdin().as_fd().try_clone_to_owned().map_err(failed)?);
-    let payload = read_from(&mailbox, 0).map_err(failed)?;
-    let end = payload.len() as u64;
-    let rank = Environment::current().number("RANK")?.unwrap_or(0);
-    let (result, world) = run_rank(rank, Init::new(), |world| {
-        let decoded = decode(&payload)?;
-        drop(payload);
-        Ok(encode(&Ok::<_, Fault>(worker(world, decoded)?))?)
-    });
-    let succeeded = result.is_ok();
-    let report = result.or_else(|fault| encode(&Err::<(), _>(fault)))?;
-    mailbox.write_all_at(&report, end).map_err(failed)?;
-    if !succeeded {
-        world.inspect(|world| world.abort("its function failed"));
-    }
-    Ok(succeeded)
 }
 
 fn collect<T: DeserializeOwned>(
@@ -238,11 +216,15 @@ fn collect<T: DeserializeOwned>(
             Err(_) => {}
         }
     }
+    if let Some(signal) = outcome.signal.filter(|_| !outcome.success()) {
+        let message = format!("the ranks were ended by signal {signal}");
+        return Err(Error::new(ErrorKind::Aborted, message));
+    }
     // A rank that crashed, or is on another node, has left no report of its own.
     let reported = |rank| faults.iter().any(|fault: &Fault| fault.error.peer() == Some(rank));
     let silent = outcome.failures.iter().find(|failure| !reported(failure.rank));
     let leads = silent.is_some() && silent == outcome.failures.first();
-    match (Fault::first(faults), silent) {
+    match (Fault::first(faults, silent.map(|crash| crash.rank)), silent) {
         (Some(fault), None) => Err(fault.error),
         (Some(fault), Some(_)) if !leads && !fault.is_echo => Err(fault.error),
         (_, Some(crash)) => {
@@ -259,21 +241,4 @@ fn collect<T: DeserializeOwned>(
         )),
         (None, None) => Ok(values),
     }
-}
-
-fn read_from(file: &File, start: u64) -> std::io::Result<Vec<u8>> {
-    let mut bytes = vec![0; file.metadata()?.len().saturating_sub(start) as usize];
-    file.read_exact_at(&mut bytes, start).map(|()| bytes)
-}
-
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    rmp_serde::to_vec_named(value).map_err(|cause| {
-        Error::new(ErrorKind::InvalidArgument, format!("cannot encode a value for spawn: {cause}"))
-    })
-}
-
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    rmp_serde::from_slice(bytes).map_err(|cause| {
-        Error::new(ErrorKind::InvalidArgument, format!("cannot decode a value of spawn: {cause}"))
-    })
 }

@@ -41,8 +41,8 @@ impl Init {
         let init = init.world_size(ranks).rank(0);
         init.identity()?;
         let run = |rank| {
-            let (result, world) =
-                run_rank(rank, init.clone().rank(rank), |world| worker(world).map_err(Into::into));
+            let world = init.clone().rank(rank).connect();
+            let (result, world) = run_rank(rank, world, |world| worker(world).map_err(Into::into));
             if result.is_err() {
                 let _ = store.failed.set(rank);
                 world.inspect(|world| world.abort("its function failed"));
@@ -67,7 +67,7 @@ impl Init {
         let values =
             results.into_iter().filter_map(|result| result.map_err(|f| faults.push(f)).ok());
         let values = values.collect();
-        Fault::first(faults).map_or(Ok(values), |fault| Err(fault.error))
+        Fault::first(faults, None).map_or(Ok(values), |fault| Err(fault.error))
     }
 }
 

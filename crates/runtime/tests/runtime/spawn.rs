@@ -3,9 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
+use dist_runtime::topology::{Axis, Sizes};
 use dist_runtime::{
-    Device, ErrorKind, ReduceOp, Result, Spawn, World, serve_spawned, spawn_threads,
+    Device, Engine, EngineConfig, ErrorKind, ReduceOp, Result, Spawn, World, serve_spawned,
+    spawn_threads,
 };
+use rustix::process::{Signal, getppid, kill_process};
 
 use crate::assert_says;
 
@@ -66,6 +69,63 @@ fn the_first_error_panic_or_crash_comes_back_with_its_rank() {
             assert_eq!((error.kind(), error.peer()), (ErrorKind::Remote, Some(1)));
         }
     }
+}
+
+#[test]
+fn an_echo_that_hides_its_type_is_not_taken_for_the_cause() {
+    let error = spawn_threads(2, |world| {
+        let pair = world.subgroup("pair", &[0, 1]).unwrap();
+        world.barrier().unwrap();
+        if world.rank() == 0 {
+            return pair.barrier().map_err(|error| error.to_string());
+        }
+        drop(pair);
+        // Rank 0 has reported by the time that this fails.
+        world.barrier().unwrap_err();
+        Err("no such checkpoint".to_owned())
+    });
+    assert_says(&error.unwrap_err(), &["rank 1 failed: no such checkpoint"]);
+}
+
+#[test]
+fn engines_are_spawned_and_their_stages_send_to_each_other() {
+    let pass_on = |engine: &Engine, first: u32| -> Result<u32> {
+        let (place, pipeline) = (engine.place(), engine.group(Axis::Pipeline)?);
+        let mut value = [first];
+        if let Some(previous) = place.previous_stage() {
+            pipeline.recv(&mut value, previous, 0)?;
+        }
+        value[0] += place.rank() as u32;
+        if let Some(next) = place.next_stage() {
+            pipeline.send(&value, next, 0)?;
+        }
+        Ok(value[0])
+    };
+    serve_spawned(pass_on);
+    let mut config = EngineConfig::new(Sizes::default().pp(2));
+    (config.min_memory_percent, config.timeout) = (Some(0), Some(Duration::from_secs(60)));
+    assert_eq!(ranks(4).run_engine(&config, &10, pass_on), Ok(vec![10, 11, 12, 14]));
+    let error = ranks(3).run_engine(&config, &10, pass_on).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Config);
+    assert_says(&error, &["pp 2 does not divide"]);
+}
+
+#[test]
+fn a_forwarded_signal_ends_the_ranks_and_spares_the_caller() {
+    let signal_the_caller = |world: &World, (): ()| -> Result<()> {
+        if world.rank() == 0 {
+            kill_process(getppid().unwrap(), Signal::TERM).unwrap();
+        }
+        std::thread::sleep(Duration::from_secs(60));
+        Ok(())
+    };
+    serve_spawned(signal_the_caller);
+    dist_test::isolated(|| {
+        let error = ranks(2).forward_signals().run(&(), signal_the_caller).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Aborted);
+        assert_says(&error, &["signal 15"]);
+        Ok(())
+    });
 }
 
 #[test]
