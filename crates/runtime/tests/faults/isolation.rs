@@ -1,9 +1,8 @@
 //! Jobs in namespaces of their own: a cut network, and what a killed job leaves behind.
 
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use dist_runtime::ErrorKind::PeerLost;
 use dist_runtime::{Init, ReduceOp, init};
@@ -12,59 +11,44 @@ use dist_test::Ranks;
 use crate::process::{die, note_the_time, shared_mappings, time_since_noted};
 use crate::{LONG, Layout, assert_fails, await_ranks, reach, sum};
 
-/// The id of the process that runs the test in its namespaces.
-const ISOLATED: &str = "FAULT_TEST_ISOLATED";
-const OWN_HOST: &str = "FAULT_TEST_OWN_HOST";
+/// Puts a rank in a network namespace of its own, on the bridge in its parent's.
+const BECOME_A_HOST: &str = "\
+    ip link add wire type veth peer name port$RANK netns $PPID
+    nsenter --target $PPID --net ip link set port$RANK master switch up
+    ip address add 192.0.2.$((RANK + 1))/24 dev wire
+    ip link set wire up";
 
-fn succeeds(command: &str) -> bool {
-    let mut words = command.split(' ');
-    let status = Command::new(words.next().unwrap()).args(words).status();
-    status.is_ok_and(|status| status.success())
+/// A wrapper that makes these `namespaces`, with a network among them, and runs `set_up` there.
+fn unshare(namespaces: &str, set_up: &str) -> Vec<String> {
+    let script = format!("ip link set lo up\n{set_up}\nexec \"$@\"");
+    let words = ["unshare"].into_iter().chain(namespaces.split(' '));
+    words.chain(["sh", "-ec", &script, "sh"]).map(str::to_owned).collect()
+}
+
+/// Runs `test` with a network, mounts and IPC of its own, where `set_up` has been run.
+fn in_namespaces(set_up: &str, test: impl FnOnce()) {
+    let wrapper = unshare("--map-root-user --net --mount --ipc", set_up);
+    let trial = Command::new(&wrapper[0]).args(&wrapper[1..]).arg("true").output();
+    if !trial.is_ok_and(|trial| trial.status.success()) {
+        dist_test::skip!("needs namespaces in which to run {set_up:?}");
+    }
+    // Longer than the deadline of the ranks inside, whose report says more.
+    Ranks::new(1).wrapper(wrapper).deadline(2 * LONG).run_bare(|_| {
+        test();
+        Ok(())
+    });
 }
 
 #[track_caller]
-fn run(command: &str) {
-    assert!(succeeds(command), "{command}");
-}
-
-/// Runs the test again with a network, mounts and IPC of its own, where `set_up` has been run.
-fn isolated(set_up: &[&str], test: impl FnOnce(&str)) {
-    const UNSHARE: &str = "unshare --map-root-user --net --mount --ipc";
-    if let Ok(owner) = env::var(ISOLATED) {
-        if owner.is_empty() {
-            ["ip link set lo up"].iter().chain(set_up).for_each(|command| run(command));
-            return test(&std::process::id().to_string());
-        }
-        return test(&owner);
-    }
-    if !set_up.iter().all(|command| succeeds(&format!("{UNSHARE} {command}"))) {
-        dist_test::skip!("needs namespaces in which to run {set_up:?}");
-    }
-    let mut again = Command::new("env");
-    again.args(UNSHARE.split(' ')).arg(env::current_exe().unwrap()).env(ISOLATED, "");
-    let output = again.args(["--exact", thread::current().name().unwrap()]).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
-}
-
-/// Starts this rank anew in a network namespace, on the bridge in that of process `owner`.
-fn become_a_host(rank: usize, owner: &str) {
-    if env::var_os(OWN_HOST).is_none() {
-        let mut again = Command::new("unshare");
-        panic!("{}", again.arg("--net").args(env::args_os()).env(OWN_HOST, "1").exec());
-    }
-    run(&format!("ip link add wire type veth peer name port{rank} netns {owner}"));
-    run(&format!("nsenter --target {owner} --net ip link set port{rank} master switch up"));
-    run(&format!("ip address add 192.0.2.{}/24 dev wire", rank + 1));
-    run("ip link set wire up");
-    run("ip link set lo up");
+fn nft(commands: &str) {
+    assert!(Command::new("nft").arg(commands).status().unwrap().success(), "{commands}");
 }
 
 #[test]
 fn a_cut_network_is_found_within_keepalive_and_a_busy_rank_is_left_alone() {
     const KEEPALIVE: Duration = Duration::from_secs(4);
-    isolated(&["ip link add switch up type bridge", "nft list ruleset"], |owner| {
-        Ranks::new(4).env(ISOLATED, owner).run_bare(|rank| {
-            become_a_host(rank, owner);
+    in_namespaces("ip link add switch up type bridge; nft list ruleset", || {
+        Ranks::new(4).wrapper(unshare("--net", BECOME_A_HOST)).run_bare(|rank| {
             let init = Init::new().method("tcp://192.0.2.1:29500").set("store_host", "auto");
             let world = init.set("keepalive", KEEPALIVE.as_secs()).timeout(LONG).connect()?;
             // The others fill the sockets to rank 1, and hear nothing from it.
@@ -80,10 +64,10 @@ fn a_cut_network_is_found_within_keepalive_and_a_busy_rank_is_left_alone() {
             reach(world.job(), "summed")?;
             if rank == 2 {
                 await_ranks(world.job(), "summed", 0..4)?;
-                run("nft add table inet cut");
+                nft("add table inet cut");
                 note_the_time(world.job())?;
                 let chain = |hook| format!("add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; policy drop ; }}");
-                run(&format!("nft {} ; {}", chain("input"), chain("output")));
+                nft(&format!("{} ; {}", chain("input"), chain("output")));
                 // What the others sent before the cut may be enough for one more sum.
                 let outcome = sum(&world, 1000).and_then(|()| sum(&world, 1000));
                 assert_eq!(outcome.unwrap_err().kind(), PeerLost);
@@ -101,8 +85,8 @@ fn a_cut_network_is_found_within_keepalive_and_a_busy_rank_is_left_alone() {
 
 #[test]
 fn shared_memory_needs_no_room_in_dev_shm_and_a_killed_job_leaves_none() {
-    isolated(&["mount -t tmpfs -o size=4k tmpfs /dev/shm"], |owner| {
-        let outcome = Layout::Shm.ranks(4).env(ISOLATED, owner).try_run_bare(|_| {
+    in_namespaces("mount -t tmpfs -o size=4k tmpfs /dev/shm", || {
+        let outcome = Layout::Shm.ranks(4).try_run_bare(|_| {
             let world = init()?;
             let mut buffer = world.alloc_shared::<f32>(1 << 20)?;
             buffer.fill(1.0);

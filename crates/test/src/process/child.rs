@@ -5,24 +5,24 @@ use std::io::{self, Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use dist_core::{Error, ErrorKind, Group, Result};
 
-use super::TestResult;
+use super::{Ranks, TestResult};
 
-/// Holds `CALL:RANK:TEST`.
+/// Holds `CALLS:RANK:TEST`. The calls are those whose bodies lead to the rank's, and then its own.
 const ROLE: &str = "_DIST_TEST_ROLE";
 const DIRECTORY: &str = "_DIST_TEST_DIRECTORY";
 
-static IN_BODY: AtomicBool = AtomicBool::new(false);
+/// Set once this process runs its body: whether that body may start ranks of its own.
+static MAY_NEST: OnceLock<bool> = OnceLock::new();
 /// The group whose last calls are reported when the supervisor writes to standard input.
 static WATCHED: Mutex<Option<Group>> = Mutex::new(None);
 
 pub(crate) fn is_running_a_body() -> bool {
-    IN_BODY.load(Ordering::Relaxed)
+    MAY_NEST.get().is_some()
 }
 
 /// A file that a rank leaves for its supervisor.
@@ -71,6 +71,8 @@ pub(super) enum Role {
     Supervisor,
     /// A rank on its way to a later call.
     PassingBy,
+    /// A rank on its way to a call inside this one's body.
+    PassingThrough,
     Rank(usize, PathBuf),
 }
 
@@ -84,9 +86,10 @@ impl Invocation {
 
     pub(super) fn role(&self) -> Result<Role> {
         let refuse = |why| Err(Error::new(ErrorKind::InvalidArgument, why));
-        if is_running_a_body() {
+        if MAY_NEST.get() == Some(&false) {
             return refuse(
-                "a body that runs in its own process cannot start ranks; start them from the test",
+                "this body cannot start ranks; start them from the test, from `isolated`, or \
+                 from `run_bare` on one rank",
             );
         }
         if self.test.is_empty() {
@@ -94,30 +97,43 @@ impl Invocation {
                 "ranks must be started from the test's own thread, whose name selects the test",
             );
         }
-        Ok(self.assigned_role().unwrap_or(Role::Supervisor))
+        Ok(self.assigned_role().filter(|_| !is_running_a_body()).unwrap_or(Role::Supervisor))
+    }
+
+    /// The calls and the rank that this process was started for, if it was for this test.
+    fn assignment(&self) -> Option<(Vec<usize>, usize)> {
+        let role = std::env::var(ROLE).ok()?;
+        let (calls, rest) = role.split_once(':')?;
+        let (rank, _) = rest.split_once(':').filter(|(_, test)| *test == self.test)?;
+        let calls = calls.split(',').map(|call| call.parse().ok());
+        Some((calls.collect::<Option<_>>()?, rank.parse().ok()?))
     }
 
     fn assigned_role(&self) -> Option<Role> {
-        let role = std::env::var(ROLE).ok()?;
-        let (number, rest) = role.split_once(':')?;
-        let (rank, _) = rest.split_once(':').filter(|(_, test)| *test == self.test)?;
-        if number.parse() != Ok(self.number) {
-            return Some(Role::PassingBy);
-        }
-        Some(Role::Rank(rank.parse().ok()?, std::env::var_os(DIRECTORY)?.into()))
+        let (calls, rank) = self.assignment()?;
+        Some(if calls.last() == Some(&self.number) {
+            Role::Rank(rank, std::env::var_os(DIRECTORY)?.into())
+        } else if calls.contains(&self.number) {
+            Role::PassingThrough
+        } else {
+            Role::PassingBy
+        })
     }
 
     /// The command that reaches this call again, as `rank`.
-    pub(super) fn command(&self, rank: usize, directory: &Path) -> Result<Command> {
-        let program = std::env::current_exe();
-        let mut command = Command::new(program.map_err(|cause| Error::io("find the test", cause))?);
+    pub(super) fn command(&self, ranks: &Ranks, rank: usize, directory: &Path) -> Result<Command> {
+        let program = std::env::current_exe().map_err(|cause| Error::io("find the test", cause))?;
+        let words = [&ranks.wrapper[..], &[program.into()]].concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         match self.test.as_str() {
             "main" => command.args(std::env::args_os().skip(1)),
             test => command.args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]),
         };
-        command
-            .env(ROLE, format!("{}:{rank}:{}", self.number, self.test))
-            .env(DIRECTORY, directory);
+        let enclosing = self.assignment().into_iter().flat_map(|(calls, _)| calls);
+        let calls: Vec<_> = enclosing.chain([self.number]).map(|call| call.to_string()).collect();
+        command.env(ROLE, format!("{}:{rank}:{}", calls.join(","), self.test));
+        command.env(DIRECTORY, directory);
         Ok(command)
     }
 }
@@ -127,8 +143,13 @@ pub(super) fn watch(group: Option<Group>) {
 }
 
 /// Runs the body, reports how it went, and ends the process.
-pub(super) fn run(rank: usize, directory: &Path, body: impl FnOnce(usize) -> TestResult) -> ! {
-    IN_BODY.store(true, Ordering::Relaxed);
+pub(super) fn run(
+    rank: usize,
+    directory: &Path,
+    may_nest: bool,
+    body: impl FnOnce(usize) -> TestResult,
+) -> ! {
+    MAY_NEST.get_or_init(|| may_nest);
     Note::Started.write(directory, rank, "");
     let owned = directory.to_owned();
     std::thread::spawn(move || answer_requests(rank, &owned));
@@ -146,6 +167,14 @@ pub(super) fn run(rank: usize, directory: &Path, body: impl FnOnce(usize) -> Tes
     watch(None);
     Note::Passed.write(directory, rank, "");
     std::process::exit(0)
+}
+
+/// Runs a body that encloses this rank's own call, from which it should not come back.
+pub(super) fn pass_through(body: impl FnOnce(usize) -> TestResult) -> ! {
+    if let Err(error) = body(0) {
+        eprintln!("the enclosing body returned an error: {error:?}");
+    }
+    std::process::exit(1)
 }
 
 fn answer_requests(rank: usize, directory: &Path) {

@@ -55,8 +55,8 @@ pub fn isolated(body: impl FnOnce() -> TestResult) {
 ///
 /// Each process runs the test again from its first line, so code before the call runs in all of
 /// them, and code after it only in the test's own. Call it on the test's thread. A test may make
-/// several such calls, but not one inside another; a process passes over the earlier ones as if
-/// they had succeeded.
+/// several such calls; a process passes over the earlier ones as if they had succeeded. Only the
+/// body of [`isolated`], or of [`run_bare`](Self::run_bare) on one rank, may make calls of its own.
 #[derive(Clone, Debug)]
 pub struct Ranks {
     size: usize,
@@ -66,13 +66,21 @@ pub struct Ranks {
     /// A variable for one rank, or for all.
     variables: Vec<(Option<usize>, OsString, OsString)>,
     expendable: Vec<usize>,
+    wrapper: Vec<OsString>,
 }
 
 impl Ranks {
     /// `size` processes on this host, which meet through a store on a port of their own.
     pub fn new(size: usize) -> Self {
         let deadline = Duration::from_secs(120);
-        Self { size, is_job: true, deadline, variables: Vec::new(), expendable: Vec::new() }
+        Self {
+            size,
+            is_job: true,
+            deadline,
+            variables: Vec::new(),
+            expendable: Vec::new(),
+            wrapper: Vec::new(),
+        }
     }
 
     /// How long the ranks may run. The default is 120 s.
@@ -109,6 +117,13 @@ impl Ranks {
         self
     }
 
+    /// Starts each process under this program and arguments, such as `["valgrind", "-q"]` or
+    /// `["unshare", "--mount"]`. The test's own command line follows them.
+    #[must_use]
+    pub fn wrapper(self, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        Self { wrapper: command.into_iter().map(Into::into).collect(), ..self }
+    }
+
     /// Runs `body` on every rank, with the world that `dist_runtime::init` gives it.
     ///
     /// # Panics
@@ -116,13 +131,13 @@ impl Ranks {
     /// last call. Either way, no process is left.
     #[track_caller]
     pub fn run(&self, body: impl FnOnce(&World) -> TestResult) {
-        self.run_bare(|_| in_world(body));
+        pass_or_panic(self.try_run(body));
     }
 
     /// Like [`run`](Self::run), but returns the failure. Its [`peer`](dist_core::Error::peer) is
     /// the first rank that failed; a hang is `Timeout`.
     pub fn try_run(&self, body: impl FnOnce(&World) -> TestResult) -> Result<()> {
-        self.try_run_bare(|_| in_world(body))
+        self.dispatch(false, |_| in_world(body))
     }
 
     /// Like [`run`](Self::run), with the ranks divided into pipeline stages of `tp` ranks.
@@ -147,19 +162,29 @@ impl Ranks {
     /// If a rank fails or the deadline passes.
     #[track_caller]
     pub fn run_bare(&self, body: impl FnOnce(usize) -> TestResult) {
-        if let Err(error) = self.try_run_bare(body) {
-            panic!("{error}");
-        }
+        pass_or_panic(self.try_run_bare(body));
     }
 
     /// Like [`run_bare`](Self::run_bare), but returns the failure.
     pub fn try_run_bare(&self, body: impl FnOnce(usize) -> TestResult) -> Result<()> {
+        self.dispatch(self.size == 1, body)
+    }
+
+    fn dispatch(&self, may_nest: bool, body: impl FnOnce(usize) -> TestResult) -> Result<()> {
         let invocation = Invocation::next();
         match invocation.role()? {
             Role::Supervisor => supervise::run(self, &invocation),
             Role::PassingBy => Ok(()),
-            Role::Rank(rank, directory) => child::run(rank, &directory, body),
+            Role::PassingThrough => child::pass_through(body),
+            Role::Rank(rank, directory) => child::run(rank, &directory, may_nest, body),
         }
+    }
+}
+
+#[track_caller]
+fn pass_or_panic(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        panic!("{error}");
     }
 }
 

@@ -117,7 +117,7 @@ pub(super) fn run(ranks: &Ranks, invocation: &Invocation) -> Result<()> {
     let directory = directory.path();
     let meeting = ranks.is_job.then(Meeting::open).transpose()?;
     let start = |rank| {
-        let mut command = invocation.command(rank, directory)?;
+        let mut command = invocation.command(ranks, rank, directory)?;
         meeting.iter().for_each(|meeting| meeting.invite(&mut command, rank, ranks.size));
         let ours = ranks.variables.iter().filter(|(only, ..)| only.is_none_or(|only| only == rank));
         command.envs(ours.map(|(_, name, value)| (name, value))).stdin(Stdio::piped());

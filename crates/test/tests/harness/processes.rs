@@ -1,3 +1,5 @@
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -5,6 +7,12 @@ use dist_core::ErrorKind;
 use dist_test::{Ranks, isolated};
 
 use crate::{assert_eventually, assert_mentions, has_ended};
+
+fn files_in(directory: &Path) -> Vec<OsString> {
+    let mut files = Vec::from_iter(directory.read_dir().unwrap().map(|it| it.unwrap().file_name()));
+    files.sort();
+    files
+}
 
 fn sleep_forever() -> ! {
     loop {
@@ -23,10 +31,7 @@ fn each_call_runs_its_own_body_once_on_each_rank() {
             Ok(())
         });
     }
-    let files = directory.path().read_dir().unwrap().map(|file| file.unwrap().file_name());
-    let mut files: Vec<_> = files.collect();
-    files.sort();
-    assert_eq!(files, ["2-0", "2-1", "3-0", "3-1", "3-2"]);
+    assert_eq!(files_in(directory.path()), ["2-0", "2-1", "3-0", "3-1", "3-2"]);
 }
 
 #[test]
@@ -98,8 +103,43 @@ fn an_expendable_rank_can_still_fail_the_test() {
 }
 
 #[test]
-fn nesting_is_refused() {
-    let outcome = Ranks::new(1).try_run_bare(|_| Ok(Ranks::new(1).try_run_bare(|_| Ok(()))?));
+fn a_lone_body_starts_ranks_which_inherit_its_wrapper() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = std::env::var_os("DIR").map_or(directory.path().into(), PathBuf::from);
+    for outer in ["a", "b"] {
+        let wrapper = ["env", &format!("OUTER={outer}")];
+        Ranks::new(1).env("DIR", &path).wrapper(wrapper).run_bare(|_| {
+            for size in [1, 2] {
+                dist_test::ranks(size, |world| {
+                    let (outer, rank) = (std::env::var("OUTER")?, world.rank());
+                    std::fs::File::create_new(path.join(format!("{outer}{}{rank}", world.size())))?;
+                    Ok(())
+                });
+            }
+            Ok(())
+        });
+    }
+    assert_eq!(files_in(&path), ["a10", "a20", "a21", "b10", "b20", "b21"]);
+}
+
+#[test]
+#[should_panic(expected = "rank 1 of 2 returned an error: \"deep down\"")]
+fn a_nested_failure_fails_the_test() {
+    isolated(|| {
+        Ranks::new(2).run_bare(|rank| if rank == 1 { Err("deep down".into()) } else { Ok(()) });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_missing_wrapper_is_named() {
+    let outcome = Ranks::new(1).wrapper(["/no/such/wrapper"]).try_run_bare(|_| Ok(()));
+    assert_mentions(outcome.unwrap_err().message(), &["cannot start \"/no/such/wrapper\""]);
+}
+
+#[test]
+fn nesting_in_one_of_several_ranks_is_refused() {
+    let outcome = Ranks::new(2).try_run_bare(|_| Ok(Ranks::new(1).try_run_bare(|_| Ok(()))?));
     assert_mentions(outcome.unwrap_err().message(), &["cannot start ranks"]);
 }
 
