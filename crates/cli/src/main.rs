@@ -2,6 +2,7 @@
 
 mod affinity;
 mod bench;
+mod completions;
 mod doctor;
 mod env;
 mod run;
@@ -19,6 +20,10 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 /// Launch, benchmark and inspect distributed jobs.
 #[derive(Parser)]
 #[command(name = "distctl", version)]
+#[command(after_help = "Examples:
+  distctl run -n 4 ./train
+  distctl bench -n 2
+  distctl doctor")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -33,6 +38,7 @@ enum Command {
     Affinity(affinity::Args),
     Store(store::Args),
     Doctor(doctor::Args),
+    Completions(completions::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
@@ -44,6 +50,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Affinity(args) => affinity::run(args),
         Command::Store(args) => store::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Completions(args) => completions::run(args),
     }
 }
 

@@ -3,6 +3,7 @@
 mod affinity;
 mod bench;
 mod doctor;
+mod help;
 mod run;
 mod store;
 mod topology;
