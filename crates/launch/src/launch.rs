@@ -33,6 +33,7 @@ pub struct Launch {
     /// How many ranks of this node may fail without ending the job, for programs that regroup.
     pub max_failures: usize,
     /// How long stopped ranks get between TERM and KILL. Default: 10 s.
+    #[doc(alias = "shutdown_timeout")]
     pub grace: Duration,
     /// What becomes of the ranks' output.
     pub output: Output,

@@ -2,6 +2,7 @@
 
 use dist_core::Result;
 use dist_env::{Endpoint, Environment, Identity, Launcher, MAX_WORLD_SIZE, Settings};
+use dist_store::__private::means_loopback;
 
 use crate::config_error;
 
@@ -26,6 +27,7 @@ pub struct Nodes {
     /// The store's port: by default a free one on one node, and otherwise 29500.
     pub master_port: Option<u16>,
     /// An id that is the same on every node, and keeps other jobs out.
+    #[doc(alias = "rdzv_id")]
     pub job_id: Option<String>,
 }
 
@@ -112,7 +114,7 @@ impl Nodes {
             )));
         }
         if count == 1 {
-            let host = self.master_addr.clone().filter(|host| is_loopback(host));
+            let host = self.master_addr.clone().filter(|host| means_loopback(host));
             let host = host.unwrap_or_else(|| "127.0.0.1".into());
             let master = Endpoint { host, port: self.master_port.unwrap_or(0) };
             return Ok(Position { count, rank: Some(0), master });
@@ -141,8 +143,4 @@ fn scheduled(env: &Environment, settings: &Settings) -> Result<Option<Identity>>
     }
     let me = Identity::detect(&env.without(&["MASTER_ADDR", "MASTER_PORT"]), settings)?;
     Ok(Some(me).filter(|me| me.world_size > 1))
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }

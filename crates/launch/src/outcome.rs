@@ -58,6 +58,8 @@ impl fmt::Display for Failure {
 }
 
 /// How a job's last attempt ended, on all its nodes. `Display` gives a summary for people.
+///
+/// Its serde form, and [`Failure`]'s, is what launchers of one version tell each other. It may change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {

@@ -1,7 +1,8 @@
 use std::process::{ChildStderr, ChildStdin, ChildStdout, Command, ExitStatus};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_core::{Error, ErrorKind, Result};
+use dist_store::__private::Patience;
 use rustix::process::{Pid, Signal};
 
 use crate::guard::{Guard, Started, exit_status};
@@ -43,15 +44,12 @@ impl ProcessTree {
 
     /// Waits for the process to end. `None` means that it still runs after `timeout`.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<ExitStatus>> {
-        let start = Instant::now();
+        let patience = Patience::new(timeout);
         loop {
             let status = self.try_wait()?;
-            let waited = start.elapsed();
-            if status.is_some() || waited >= timeout {
+            if status.is_some() || !patience.pause() {
                 return Ok(status);
             }
-            let pause = (waited / 8).clamp(Duration::from_micros(200), Duration::from_millis(20));
-            std::thread::sleep(pause.min(timeout - waited));
         }
     }
 

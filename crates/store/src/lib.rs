@@ -6,9 +6,7 @@
 //! ```
 //! use std::time::Duration;
 //!
-//! use dist_core::Store;
-//! use dist_core::auth::{Credentials, Token};
-//! use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
+//! use dist_store::{ClientOptions, Credentials, ServerOptions, Store, TcpServer, TcpStore, Token};
 //!
 //! let credentials = Credentials::new("job-7", Some(Token::generate()?));
 //! let server = TcpServer::bind("127.0.0.1", 0, &ServerOptions::new(credentials.clone()))?;
@@ -19,7 +17,7 @@
 //! store.set("greeting", b"hello")?;
 //! assert_eq!(store.get("greeting", timeout)?, b"hello");
 //! assert_eq!(store.add("arrived", 1)?, 1);
-//! # Ok::<(), dist_core::Error>(())
+//! # Ok::<(), dist_store::Error>(())
 //! ```
 
 mod client;
@@ -34,16 +32,21 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use client::{ClientOptions, TcpStore};
-use dist_core::{Error, ErrorKind};
+#[doc(no_inline)]
+pub use dist_core::auth::{Credentials, Token};
+#[doc(no_inline)]
+pub use dist_core::{Error, ErrorKind, Result, Store};
 pub use file::FileStore;
 #[cfg(fuzzing)]
 pub use protocol::fuzz::fuzz_server;
 pub use server::{ServerOptions, TcpServer};
 
-/// What `dist-rpc` shares with this crate. Not part of the API.
+/// What `dist-rpc` and `dist-launch` share with this crate. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::net::{attempt, means_loopback, tune};
+    pub use crate::net::{
+        IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS, attempt, means_loopback, tune,
+    };
     pub use crate::patience::Patience;
 }
 

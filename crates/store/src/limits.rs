@@ -1,26 +1,20 @@
 //! What a store refuses. Every limit is inclusive.
 
-use std::time::Duration;
-
 use dist_core::{Error, ErrorKind, Result};
 
 /// Bytes in a key. PyTorch allows one more, which its leading `/` takes.
 pub const KEY_BYTES: usize = 8191;
 /// Bytes in a value, as in PyTorch.
 pub const VALUE_BYTES: usize = 8 << 20;
-/// Keys in one request, as in PyTorch.
-pub const KEYS_PER_REQUEST: usize = 131_072;
-/// Bytes in one request or reply.
-pub const MESSAGE_BYTES: usize = 32 << 20;
 /// Bytes in a file store, and by default in a server's key space.
 pub const STORE_BYTES: usize = 1 << 30;
-/// Connections that have not yet said who they are. More wait to be accepted, and displace
-/// any that have had a second to do so.
-pub const UNIDENTIFIED_CONNECTIONS: usize = 1024;
-/// How long a connection may take to say who it is.
-pub const IDENTIFY_WITHIN: Duration = Duration::from_secs(10);
+
+/// Keys in one request, as in PyTorch.
+pub(crate) const KEYS_PER_REQUEST: usize = 131_072;
+/// Bytes in one request or reply.
+pub(crate) const MESSAGE_BYTES: usize = 32 << 20;
 /// PyTorch clients of a server that has a token.
-pub const PYTORCH_CONNECTIONS: usize = 8192;
+pub(crate) const PYTORCH_CONNECTIONS: usize = 8192;
 
 /// What an entry is charged beyond its key and value, so that empty ones are not free.
 pub(crate) const ENTRY_OVERHEAD: usize = 96;

@@ -7,6 +7,11 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 
 pub(crate) const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(30);
+/// Connections that have not yet said who they are. More wait to be accepted, and displace
+/// any that have had a second to do so.
+pub const UNIDENTIFIED_CONNECTIONS: usize = 1024;
+/// How long a connection may take to say who it is.
+pub const IDENTIFY_WITHIN: Duration = Duration::from_secs(10);
 
 /// An IPv6 address may come with or without its brackets.
 fn unbracket(host: &str) -> &str {

@@ -9,8 +9,7 @@ use std::time::Duration;
 use std::{io, mem};
 
 use dist_core::{Error, ErrorKind};
-use dist_store::__private::attempt;
-use dist_store::limits::{IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS};
+use dist_store::__private::{IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS, attempt};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use socket2::SockRef;

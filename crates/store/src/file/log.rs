@@ -7,6 +7,10 @@
 //!
 //! Integers are little-endian. A record that is cut short was never written. The generation
 //! rises each time the log is rewritten without its dead records.
+//!
+//! Files outlive programs, so version 1 must stay readable; the tests hold a file of it. Any
+//! change, even a new kind of record, takes a new version, which older builds refuse by number.
+//! They read the header on every call, so that holds for a file that they already have open.
 
 use std::collections::HashMap;
 
@@ -38,7 +42,10 @@ impl Header {
         let (&version, rest) = rest.split_first_chunk().ok_or_else(foreign)?;
         let version = u16::from_le_bytes(version);
         if version != VERSION {
-            return Err(format!("has format version {version}, but this build reads {VERSION}"));
+            return Err(format!(
+                "has format version {version}, but this build reads {VERSION}; use a newer dist, \
+                 or another path"
+            ));
         }
         let (&id, rest) = rest.split_first_chunk().ok_or_else(foreign)?;
         let &generation = rest.first_chunk().ok_or_else(foreign)?;

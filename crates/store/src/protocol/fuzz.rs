@@ -15,7 +15,7 @@ pub fn fuzz_server(script: &[u8]) {
     let Some((&mode, mut script)) = script.split_first() else { return };
     let credentials = Credentials::new("job", (mode & 1 == 1).then(|| Token::new("secret")));
     let mut options = ServerOptions::new(credentials.clone());
-    options.capacity = 2048;
+    options.capacity_bytes = 2048;
     let mut machine = Machine::new(&options, [0; 32]);
 
     let mut ids: [ClientId; CLIENTS] = std::array::from_fn(|slot| slot);

@@ -70,7 +70,7 @@ impl Machine {
             options: options.clone(),
             instance,
             clients: HashMap::new(),
-            spaces: [Space::new(options.capacity), Space::new(options.capacity)],
+            spaces: [Space::new(options.capacity_bytes), Space::new(options.capacity_bytes)],
             buffered: [0; 2],
             unidentified: BTreeSet::new(),
             guests: BTreeSet::new(),
@@ -287,7 +287,7 @@ impl Machine {
         self.buffered[usize::from(client.charged.0)] -= client.charged.1;
         let side = &mut self.buffered[usize::from(client.is_guest())];
         let bytes = (client.input.len() + client.output.len()).saturating_sub(BACKLOG);
-        if *side + bytes <= self.options.capacity.max(2 * MESSAGE_BYTES) {
+        if *side + bytes <= self.options.capacity_bytes.max(2 * MESSAGE_BYTES) {
             *side += bytes;
             client.charged = (client.is_guest(), bytes);
             return;

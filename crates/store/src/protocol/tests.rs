@@ -98,7 +98,7 @@ fn a_client_that_does_not_read_gets_one_large_reply_at_a_time() {
 #[test]
 fn guests_cannot_crowd_out_members_with_keys_or_unfinished_requests() {
     let mut options = protected();
-    options.capacity = 1000;
+    options.capacity_bytes = 1000;
     let machine = &mut with_guests(&options, 10);
     machine.receive(0, &request(op::SET, &[b"a", &[0; 800]]).repeat(2));
     assert!(!machine.is_finished(0));

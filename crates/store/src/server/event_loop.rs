@@ -14,8 +14,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::SockRef;
 
-use crate::limits::{IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS};
-use crate::net::{self, attempt};
+use crate::net::{self, IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS, attempt};
 use crate::patience::Patience;
 use crate::protocol::{ClientId, Machine};
 

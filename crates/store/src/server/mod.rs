@@ -26,7 +26,7 @@ pub struct ServerOptions {
     /// prove the token, and get a key space of their own. Default: no.
     pub admit_remote_pytorch: bool,
     /// Bytes in each key space. Default: [`limits::STORE_BYTES`].
-    pub capacity: usize,
+    pub capacity_bytes: usize,
     /// How soon a client behind a cut network counts as gone. Default: 30 s.
     pub keepalive: Duration,
 }
@@ -37,7 +37,7 @@ impl ServerOptions {
         Self {
             credentials,
             admit_remote_pytorch: false,
-            capacity: limits::STORE_BYTES,
+            capacity_bytes: limits::STORE_BYTES,
             keepalive: net::DEFAULT_KEEPALIVE,
         }
     }

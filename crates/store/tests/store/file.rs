@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use dist_core::{ErrorKind, Store};
 use dist_store::FileStore;
+use dist_test::Ranks;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
 
-use crate::{LONG, SHORT, eventually, rerun, role};
+use crate::{LONG, SHORT, eventually, kill};
 
 fn place() -> (TempDir, PathBuf) {
     let directory = tempfile::tempdir().unwrap();
@@ -62,27 +63,63 @@ fn a_write_cut_short_at_any_byte_never_happened() {
 
 #[test]
 fn killed_writers_leave_whole_values_and_a_new_run_starts_empty() {
-    if let Some(path) = role() {
-        let store = FileStore::join(path, LONG).unwrap();
-        for _ in 0..10_000 {
-            store.set("k", &[store.add("n", 1).unwrap() as u8; 100_000]).unwrap();
-        }
-        return;
-    }
     let (_directory, path) = place();
-    for _ in 0..5 {
-        let store = FileStore::join(&path, LONG).unwrap();
-        let writer = rerun(&[], path.to_str().unwrap());
-        eventually(|| store.add("n", 0).unwrap() > 3);
-        drop(writer);
-        let value = store.get("k", LONG).unwrap();
-        assert!(value == [value[0]; 100_000]);
-    }
-    let crashed = rerun(&[], path.to_str().unwrap());
-    eventually(|| fs::metadata(&path).is_ok_and(|file| file.len() > 1000));
-    drop(crashed);
+    (1..6).fold(Ranks::new(6), Ranks::expendable).env("STORE_FILE", &path).run(|world| {
+        let (path, turns) = (std::env::var("STORE_FILE")?, world.job().store());
+        let joined = (world.rank() > 0).then(|| FileStore::join(&path, LONG)).transpose()?;
+        let pids = world.all_gather_value(&std::process::id())?;
+        turns.set(&format!("ready {}", world.rank()), b"")?;
+        if let Some(store) = joined {
+            turns.get(&format!("turn {}", world.rank()), LONG)?;
+            for _ in 0..10_000 {
+                store.set("k", &[store.add("n", 1)? as u8; 100_000])?;
+            }
+            return Ok(());
+        }
+        // A kill would fail the all-gather of a writer that is still in it.
+        (1..6).try_for_each(|writer| turns.get(&format!("ready {writer}"), LONG).map(drop))?;
+        // It does not join, so no user is left to clean up after the writers.
+        let store = FileStore::open(&path, LONG)?;
+        for (writer, &pid) in pids.iter().enumerate().skip(1) {
+            let before = store.add("n", 0)?;
+            turns.set(&format!("turn {writer}"), b"")?;
+            eventually(|| store.add("n", 0).unwrap() > before + 3);
+            kill(pid);
+            let value = store.get("k", LONG)?;
+            assert!(value == [value[0]; 100_000]);
+        }
+        Ok(())
+    });
     assert!(FileStore::open(&path, LONG).unwrap().try_get("n").unwrap().is_some());
     assert_eq!(FileStore::join(&path, LONG).unwrap().try_get("n").unwrap(), None);
+}
+
+/// Users have files like this one, so it must never be made anew.
+const VERSION_1: &[u8] = include_bytes!("data/version-1.store");
+
+#[test]
+fn a_file_of_version_1_is_read_and_continued_in_its_format() {
+    let (_directory, path) = place();
+    fs::write(&path, VERSION_1).unwrap();
+    let store = FileStore::open(&path, LONG).unwrap();
+    for (key, value) in [
+        ("changed", Some(&b"new"[..])),
+        ("empty", Some(b"")),
+        ("größe", Some(b"\0\xff\n")),
+        ("deleted", None),
+        ("torn", None),
+    ] {
+        assert_eq!(store.try_get(key).unwrap().as_deref(), value, "{key}");
+    }
+    assert_eq!(store.add("count", 1).unwrap(), -40);
+    assert!(store.delete("empty").unwrap());
+    let whole = VERSION_1.strip_suffix(b"S\x04\0\0\0\x06\0\0\0tornabc").unwrap();
+    let added = b"S\x05\0\0\0\x03\0\0\0count-40D\x05\0\0\0\0\0\0\0empty";
+    assert_eq!(fs::read(&path).unwrap(), [whole, added].concat());
+
+    fs::write(&path, [b"dist-store\x02", &VERSION_1[11..]].concat()).unwrap();
+    let error = store.set("k", b"").unwrap_err();
+    assert!(error.message().contains("version 2"), "{error}");
 }
 
 #[test]

@@ -6,12 +6,14 @@ mod network;
 mod pytorch;
 mod tcp;
 
-use std::process::{Child, Command};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use dist_core::auth::{Credentials, Token};
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
+use rustix::process::{Pid, Signal, kill_process};
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(30);
@@ -36,26 +38,8 @@ fn eventually(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// A process that is killed when this is dropped.
-struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
-}
-
-/// Runs the current test again behind `launcher`, in a process where [`role`] is `role`.
-fn rerun(launcher: &[&str], role: &str) -> Process {
-    let mut command = Command::new("env");
-    command.args(launcher).arg(env::current_exe().unwrap()).env("STORE_TEST_ROLE", role);
-    command.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
-    Process(command.stdout(std::process::Stdio::null()).spawn().unwrap())
-}
-
-fn role() -> Option<String> {
-    env::var("STORE_TEST_ROLE").ok()
+fn kill(pid: u32) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
 }
 
 fn succeeds(command: &str) -> bool {
@@ -64,14 +48,21 @@ fn succeeds(command: &str) -> bool {
     output.is_ok_and(|output| output.status.success())
 }
 
-/// Runs `test` in a network namespace that has only loopback, or returns false if it cannot.
-fn in_own_network(test: impl FnOnce()) -> bool {
-    if role().is_some() {
+fn can_have_own_network() -> bool {
+    succeeds("unshare -rn ip link set lo up")
+}
+
+/// Runs `test` in a process of its own, in a network namespace that has only loopback.
+fn in_own_network(test: impl FnOnce()) {
+    const INSIDE: &str = "STORE_TEST_OWN_NETWORK";
+    dist_test::isolated(|| {
+        // A process with threads cannot enter a user namespace, so this one starts over.
+        if env::var_os(INSIDE).is_none() {
+            let mut again = Command::new("unshare");
+            return Err(again.arg("-rn").args(env::args_os()).env(INSIDE, "1").exec().into());
+        }
         assert!(succeeds("ip link set lo up"));
         test();
-        return true;
-    }
-    let possible = succeeds("unshare -rn ip link set lo up");
-    assert!(!possible || rerun(&["unshare", "-rn"], "isolated").0.wait().unwrap().success());
-    possible
+        Ok(())
+    });
 }

@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 use dist_core::{ErrorKind, Store};
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
 
-use crate::{LONG, SHORT, in_own_network, job, serve, succeeds};
+use crate::{LONG, SHORT, can_have_own_network, in_own_network, job, serve, succeeds};
 
 const OWN_ADDRESS: &str = "192.0.2.1";
 
 fn isolated(test: impl FnOnce()) {
-    let ran = in_own_network(|| {
+    if !can_have_own_network() {
+        dist_test::skip!("needs network namespaces (unshare, ip)");
+    }
+    in_own_network(|| {
         assert!(succeeds(&format!("ip address add {OWN_ADDRESS}/32 dev lo")));
         test();
     });
-    if !ran {
-        dist_test::skip!("needs network namespaces (unshare, ip)");
-    }
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Our client against PyTorch's server, and PyTorch's client against ours.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use dist_core::{ErrorKind, Store};
 
-use crate::{LONG, Process, connect, contract, in_own_network, job, serve};
+use crate::{LONG, can_have_own_network, connect, contract, in_own_network, job, serve};
 
 fn with_pytorch(test: fn()) {
     let probe = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))";
@@ -14,22 +14,26 @@ fn with_pytorch(test: fn()) {
         dist_test::skip!("needs a python3 with torch");
     }
     // PyTorch's server listens on every interface.
-    if !in_own_network(test) {
-        test();
+    if can_have_own_network() {
+        return in_own_network(test);
     }
+    dist_test::isolated(|| {
+        test();
+        Ok(())
+    });
 }
 
-fn peer(arguments: &[String]) -> Process {
+fn peer(arguments: &[String]) -> Child {
     let mut command = Command::new("python3");
     command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/store/pytorch_peer.py"));
-    Process(command.args(arguments).stdout(Stdio::piped()).spawn().unwrap())
+    command.args(arguments).stdout(Stdio::piped()).spawn().unwrap()
 }
 
 #[test]
 fn our_client_works_against_its_server() {
     with_pytorch(|| {
         let mut server = peer(&["serve".into(), "29500".into()]);
-        let mut said = BufReader::new(server.0.stdout.take().unwrap()).lines();
+        let mut said = BufReader::new(server.stdout.take().unwrap()).lines();
         let [a, b] = [None, Some("secret")].map(|token| connect(29500, &job("a", token)).unwrap());
         assert!(a.is_pytorch() && b.is_pytorch());
         a.announce_to_pytorch_host().unwrap();
@@ -41,7 +45,7 @@ fn our_client_works_against_its_server() {
         assert_eq!(a.lease("k", b"").unwrap_err().kind(), ErrorKind::Unsupported);
         contract::check(&a, &b);
         contract::check_limits(&a);
-        drop(server);
+        server.kill().and_then(|()| server.wait()).unwrap();
         assert_eq!(a.get("never set", LONG).unwrap_err().kind(), ErrorKind::PeerLost);
     });
 }
@@ -57,7 +61,7 @@ fn its_client_works_against_our_server() {
             store.set("from rust", b"hello").unwrap();
         }
         let mut client = peer(&["use".into(), ports[0].to_string(), ports[1].to_string()]);
-        assert!(client.0.wait().unwrap().success());
+        assert!(client.wait().unwrap().success());
         assert_eq!(open.try_get("from python").unwrap().unwrap(), b"hello back");
         assert_eq!(protected.try_get("from python").unwrap(), None);
 

@@ -6,9 +6,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use dist_core::{ErrorKind, Store};
-use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore, limits};
+use dist_store::__private::{IDENTIFY_WITHIN, UNIDENTIFIED_CONNECTIONS};
+use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
+use dist_test::Ranks;
 
-use crate::{LONG, SHORT, connect, eventually, job, rerun, role, serve};
+use crate::{LONG, SHORT, connect, eventually, job, kill, serve};
 
 const VALIDATE: &[u8] = b"\x00\xce\xf7\x85\x3c";
 
@@ -72,10 +74,9 @@ fn a_crowd_of_silent_connections_displaces_only_its_own() {
     let server = serve(&credentials);
     let early = connect(server.local_addr().port(), &credentials).unwrap();
     let start = Instant::now();
-    let mut crowd: Vec<_> =
-        (0..=limits::UNIDENTIFIED_CONNECTIONS).map(|_| raw(&server, b"")).collect();
+    let mut crowd: Vec<_> = (0..=UNIDENTIFIED_CONNECTIONS).map(|_| raw(&server, b"")).collect();
     assert_closed(crowd.remove(0));
-    assert!(start.elapsed() < limits::IDENTIFY_WITHIN, "it only timed out");
+    assert!(start.elapsed() < IDENTIFY_WITHIN, "it only timed out");
     let late = connect(server.local_addr().port(), &credentials).unwrap();
     assert_eq!((early.add("n", 1).unwrap(), late.add("n", 1).unwrap()), (1, 2));
 
@@ -86,7 +87,7 @@ fn a_crowd_of_silent_connections_displaces_only_its_own() {
 #[test]
 fn a_full_store_refuses_writes_and_recovers() {
     let mut options = ServerOptions::default();
-    options.capacity = 10_000;
+    options.capacity_bytes = 10_000;
     let server = TcpServer::bind("127.0.0.1", 0, &options).unwrap();
     let store = connect(server.local_addr().port(), &job("", None)).unwrap();
     store.set("a", &[1; 9_850]).unwrap();
@@ -190,23 +191,26 @@ fn lingering_ends_at_the_timeout() {
 
 #[test]
 fn a_killed_process_gives_up_its_hold_and_leases() {
-    if let Some(port) = role() {
-        let store = connect(port.parse().unwrap(), &job("", None)).unwrap();
-        store.hold().unwrap();
-        for key in ["rewritten", "rank 1"] {
-            assert_eq!(store.lease(key, b"child").unwrap(), None);
-        }
-        return thread::sleep(LONG);
-    }
-    let server = serve(&job("", None));
-    let store = connect(server.local_addr().port(), &job("", None)).unwrap();
-    let child = rerun(&[], &server.local_addr().port().to_string());
-    store.get("rank 1", LONG).unwrap();
-    assert_eq!(store.lease("rank 1", b"parent").unwrap().unwrap(), b"child");
-    store.set("rewritten", b"parent").unwrap();
-    drop(child);
-    eventually(|| store.lease("rank 1", b"parent").unwrap().is_none());
-    assert_eq!(store.try_get("rewritten").unwrap().unwrap(), b"parent");
-    drop(store);
-    server.shutdown(LONG).unwrap();
+    Ranks::new(2).expendable(1).run(|world| {
+        let server = (world.rank() == 0).then(|| serve(&job("", None)));
+        let port = server.as_ref().map(|server| server.local_addr().port());
+        let store = connect(world.broadcast_value(port.as_ref(), 0)?, &job("", None))?;
+        let Some(server) = server else {
+            store.hold()?;
+            for key in ["rewritten", "seat"] {
+                assert_eq!(store.lease(key, b"victim")?, None);
+            }
+            store.add("victim's pid", std::process::id().into())?;
+            thread::sleep(LONG);
+            return Ok(());
+        };
+        let victim = String::from_utf8(store.get("victim's pid", LONG)?)?.parse()?;
+        assert_eq!(store.lease("seat", b"heir")?.unwrap(), b"victim");
+        store.set("rewritten", b"heir")?;
+        kill(victim);
+        eventually(|| store.lease("seat", b"heir").unwrap().is_none());
+        assert_eq!(store.try_get("rewritten")?.unwrap(), b"heir");
+        drop(store);
+        Ok(server.shutdown(LONG)?)
+    });
 }
