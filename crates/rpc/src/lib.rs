@@ -27,7 +27,7 @@
 //! assert_eq!(client.call("server_0", &ADD, &(2, 3))?, 5);
 //! client.shutdown()?;
 //! server.join().unwrap()?;
-//! # Ok::<(), dist_core::Error>(())
+//! # Ok::<(), dist_rpc::Error>(())
 //! ```
 
 mod agent;
@@ -56,7 +56,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use agent::Agent;
 pub use builder::Builder;
 pub use bytes::Bytes;
-use dist_core::{Error, ErrorKind};
+#[doc(no_inline)]
+pub use dist_core::auth::{Credentials, Token};
+#[doc(no_inline)]
+pub use dist_core::{Error, ErrorKind, Result};
 pub use method::{Context, HandlerError, Method};
 #[cfg(fuzzing)]
 pub use net::frame::fuzz_frames;
@@ -65,6 +68,10 @@ pub use reply::Reply;
 pub use roles::{Member, Role, Roles, Target};
 pub use shutdown::Rpc;
 pub use together::Scope;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rpc.md")]
+struct Manual;
 
 /// Users' code never runs under these locks, so poisoning carries no news.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -15,7 +15,7 @@ use dist_store::TcpServer;
 use serde::de::DeserializeOwned;
 
 use crate::builder::Config;
-use crate::limits::DEPTH;
+use crate::limits::DEEPEST;
 use crate::master::{Circle, Master};
 use crate::method::Handler;
 use crate::net::frame::Kind;
@@ -79,7 +79,7 @@ impl Node {
         let (reactor, mailbox) = Reactor::new(listener, master).map_err(failed)?;
         let spinner = Arc::new(Spinner::new(config.spin));
         let node = Arc::new(Self {
-            pools: (0..=DEPTH).map(|_| Pool::new(config.threads, Arc::clone(&spinner))).collect(),
+            pools: (0..=DEEPEST).map(|_| Pool::new(config.threads, Arc::clone(&spinner))).collect(),
             config,
             card,
             master_ip,
@@ -117,8 +117,9 @@ impl Node {
         timeout: Duration,
     ) -> Result<Reply<R>> {
         let depth = serve::depth_of_next_call();
-        if depth > DEPTH {
-            let message = format!("cannot call {method}: calls are nested more than {DEPTH} deep");
+        if depth > DEEPEST {
+            let message =
+                format!("cannot call {method}: calls are nested more than {DEEPEST} deep");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         if depth == 0 && self.draining.load(SeqCst) {

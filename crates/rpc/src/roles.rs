@@ -10,6 +10,7 @@ use crate::invalid;
 
 /// What a process is for. Workers call workers; servers and clients call either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Role {
     /// Serves clients. Servers take the first global ranks.
     Server,
@@ -40,6 +41,7 @@ impl fmt::Display for Role {
 
 /// The size of each role. Every member must state the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Roles {
     /// How many servers there are.
     pub servers: usize,
@@ -58,6 +60,12 @@ impl Roles {
     /// Servers and their clients.
     pub const fn serving(servers: usize, clients: usize) -> Self {
         Self { servers, clients, workers: 0 }
+    }
+
+    /// The same servers and clients, beside `workers` workers.
+    #[must_use]
+    pub const fn with_workers(self, workers: usize) -> Self {
+        Self { workers, ..self }
     }
 
     /// The number of members of all roles.
@@ -151,7 +159,7 @@ pub enum Target<'a> {
     /// A rank within a role.
     Role(Role, usize),
     /// A rank among all roles.
-    Global(usize),
+    GlobalRank(usize),
 }
 
 impl<'a> From<&'a str> for Target<'a> {
@@ -174,12 +182,12 @@ impl From<(Role, usize)> for Target<'_> {
 
 impl From<usize> for Target<'_> {
     fn from(global_rank: usize) -> Self {
-        Self::Global(global_rank)
+        Self::GlobalRank(global_rank)
     }
 }
 
 impl From<&Member> for Target<'_> {
     fn from(member: &Member) -> Self {
-        Self::Global(member.global_rank)
+        Self::GlobalRank(member.global_rank)
     }
 }

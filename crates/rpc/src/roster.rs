@@ -68,7 +68,7 @@ impl Roster {
 
     pub(crate) fn global_rank(&self, roles: &Roles, target: Target<'_>) -> Result<usize> {
         match target {
-            Target::Global(global_rank) => roles.locate(global_rank).map(|_| global_rank),
+            Target::GlobalRank(global_rank) => roles.locate(global_rank).map(|_| global_rank),
             Target::Role(role, rank) => roles.global_rank(role, rank),
             Target::Name(name) => {
                 let parsed = name

@@ -23,6 +23,7 @@ const MASTER_GRACE: Duration = Duration::from_secs(5);
 
 /// Who takes part. They must all make the same calls in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scope {
     /// The members of this process's role.
     Role,

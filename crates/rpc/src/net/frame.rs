@@ -8,7 +8,7 @@
 use std::io::{self, Read};
 use std::mem;
 
-use crate::limits::{DEPTH, MESSAGE_BYTES, NAME_BYTES};
+use crate::limits::{DEEPEST, MESSAGE_BYTES, NAME_BYTES};
 use crate::payload::Payload;
 use crate::{Bytes, spare};
 
@@ -138,7 +138,7 @@ impl Decoder {
 
     fn parse_head(&self) -> Result<(Head, usize), Malformed> {
         let [kind, depth, low, high, id @ ..]: [u8; HEAD] = std::array::from_fn(|i| self.field[i]);
-        let &kind = KINDS.get(usize::from(kind)).filter(|_| depth <= DEPTH).ok_or(Malformed)?;
+        let &kind = KINDS.get(usize::from(kind)).filter(|_| depth <= DEEPEST).ok_or(Malformed)?;
         let attachments = usize::from(u16::from_le_bytes([low, high]));
         Ok((Head { kind, depth, id: u64::from_le_bytes(id) }, 2 + attachments))
     }
@@ -193,7 +193,7 @@ mod tests {
 
     fn any_frame() -> impl Strategy<Value = Frame> {
         let bytes = || vec(any::<u8>(), 0..30);
-        (0..KINDS.len(), 0..=DEPTH, any::<u64>(), bytes(), bytes(), vec(bytes(), 0..3)).prop_map(
+        (0..KINDS.len(), 0..=DEEPEST, any::<u64>(), bytes(), bytes(), vec(bytes(), 0..3)).prop_map(
             |(kind, depth, id, name, body, attachments)| {
                 let attachments = attachments.into_iter().map(Bytes::from).collect();
                 let payload = Payload { body: body.into(), attachments };

@@ -15,7 +15,7 @@ use crate::{BLOCK, Gate, LONG, SHORT, WHO, assert_fails, eventually, workers, wo
 
 #[test]
 fn members_are_called_by_name_role_or_global_rank_as_their_roles_allow() {
-    let roles = Roles { servers: 2, clients: 1, workers: 2 };
+    let roles = Roles::serving(2, 1).with_workers(2);
     let all: [_; 5] = world(roles, |builder| builder);
     let names = ["server_0", "server_1", "client_0", "worker_0", "worker_1"];
     assert_eq!(all[4].names(Scope::All), names);
@@ -137,7 +137,7 @@ fn nested_calls_never_deadlock_even_with_one_thread_and_full_windows() {
     for reply in many.collect::<Vec<_>>() {
         assert_eq!(reply.wait().unwrap(), 2);
     }
-    let deepest = u32::from(limits::DEPTH);
+    let deepest = limits::DEPTH as u32;
     assert_eq!(a.call(1, &BOUNCE, &deepest).unwrap(), deepest);
     assert_fails(a.call(1, &BOUNCE, &u32::MAX), Remote, &["nested more than 100 deep"]);
 }
