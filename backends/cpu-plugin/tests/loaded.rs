@@ -1,18 +1,22 @@
 //! The CPU backend does the same whether it is linked or loaded.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dist_core::{Backend, Backends, ErrorKind};
 use dist_plugin::{Plugin, SearchPath};
-use dist_test::ThreadRanks;
 use dist_test::conformance::Suite;
+use dist_test::{Ranks, ThreadRanks};
+
+fn file() -> PathBuf {
+    let built = std::env::current_exe().unwrap().with_file_name("");
+    SearchPath::new(built.to_str().unwrap()).find("cpu").unwrap()
+}
 
 #[allow(unsafe_code)]
 fn loaded() -> Arc<dyn Backend> {
-    let built = std::env::current_exe().unwrap().with_file_name("");
-    let file = SearchPath::new(built.to_str().unwrap()).find("cpu").unwrap();
     // SAFETY: it is this package's own library.
-    Arc::new(unsafe { Plugin::load(&file) }.unwrap())
+    Arc::new(unsafe { Plugin::load(file()) }.unwrap())
 }
 
 /// Three ranks, dealt out over `hosts`: with two, both transports are used.
@@ -44,4 +48,24 @@ fn shared_buffers_and_failures_cross_the_boundary() {
         Ok((error.kind(), error.peer()))
     });
     assert_eq!(blamed, [(ErrorKind::Mismatch, Some(2)); 3]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn processes_load_it_by_its_path_and_name_one_that_dies() {
+    Ranks::new(3).env("DIST_BACKEND", file()).expendable(2).run(|world| {
+        assert!(std::fs::read_to_string("/proc/self/maps")?.contains("libdist_cpu_plugin"));
+        assert_eq!(world.all_gather_value(&world.rank())?, [0, 1, 2]);
+        let store = world.job().store();
+        if store.add("gathered", 1)? == 3 {
+            store.set("all gathered", b"")?;
+        }
+        if world.rank() == 2 {
+            store.get("all gathered", world.timeout())?;
+            std::process::exit(9);
+        }
+        let error = world.barrier().unwrap_err();
+        assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(2)));
+        Ok(())
+    });
 }

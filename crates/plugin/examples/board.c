@@ -67,7 +67,7 @@ static uint64_t now_ns(void) {
 
 static dist_status failure(void *self, const dist_reply *reply) {
     size_t by = ((Comm *)self)->board->aborted_by;
-    return by ? blame(reply, DIST_ABORTED, by - 1, "aborted") : DIST_OK;
+    return by ? blame(reply, DIST_ERROR_ABORTED, by - 1, "aborted") : DIST_OK;
 }
 
 static dist_status meet(Comm *comm, uint64_t timeout_ns, const dist_reply *reply) {
@@ -76,7 +76,8 @@ static dist_status meet(Comm *comm, uint64_t timeout_ns, const dist_reply *reply
         while (comm->board->slots[rank].meetings < meetings) {
             if (failure(comm, reply)) return DIST_FAILED;
             if (now_ns() - started > timeout_ns)
-                return blame(reply, DIST_TIMEOUT, comm->members[rank], "did not arrive in time");
+                return blame(reply, DIST_ERROR_TIMEOUT, comm->members[rank],
+                             "did not arrive in time");
             nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
         }
     }
@@ -121,7 +122,8 @@ static dist_status run_one(Comm *comm, const dist_op *op, uint64_t timeout_ns,
         if (meet(comm, timeout_ns, reply)) return DIST_FAILED;
         for (size_t rank = 1; rank < comm->size; rank++)
             if (memcmp(slots[rank].call, slots[0].call, sizeof call))
-                return blame(reply, DIST_MISMATCH, comm->members[rank], "made a different call");
+                return blame(reply, DIST_ERROR_MISMATCH, comm->members[rank],
+                             "made a different call");
         collect(comm, op, at, len);
         if (meet(comm, timeout_ns, reply)) return DIST_FAILED;
         at += len;
@@ -140,7 +142,7 @@ static dist_status run(void *self, const dist_op *ops, size_t count, const dist_
         int moves = op->kind == DIST_BARRIER || op->kind == DIST_BROADCAST ||
                     (op->kind == DIST_ALL_GATHER && !op->output_counts);
         if (!(reduces || moves) || op->dtype > DIST_U64)
-            return fail(reply, DIST_UNSUPPORTED, "the board backend lacks this call");
+            return fail(reply, DIST_ERROR_UNSUPPORTED, "the board backend lacks this call");
     }
     for (size_t i = 0; i < count; i++)
         if (run_one(self, dist_op_at(ops, i), context->timeout_ns, reply)) return DIST_FAILED;
@@ -177,7 +179,7 @@ static dist_status join(const dist_connect *request, void **communicator, const 
     dist_reply to_path = {sizeof to_path, &path, keep, pass_on};
     int leads = request->rank == 0;
     if (request->member_count > MOST_RANKS)
-        return fail(reply, DIST_LIMIT_EXCEEDED, "the board has room for 64 ranks");
+        return fail(reply, DIST_ERROR_LIMIT_EXCEEDED, "the board has room for 64 ranks");
     if (!leads && store->get(store->self, key, timeout_ns, &to_path)) return DIST_FAILED;
 
     int file = leads ? mkstemp(path.text) : open(path.text, O_RDWR);
@@ -191,7 +193,7 @@ static dist_status join(const dist_connect *request, void **communicator, const 
         *comm = (Comm){.board = board, .rank = request->rank, .size = request->member_count};
         memcpy(comm->members, request->members, comm->size * sizeof(size_t));
     } else {
-        status = fail(reply, DIST_IO, "cannot map the board; are all ranks on one host?");
+        status = fail(reply, DIST_ERROR_IO, "cannot map the board; are all ranks on one host?");
     }
     if (!status && leads)
         status = store->set(store->self, key, (dist_bytes){path.text, strlen(path.text)}, reply);

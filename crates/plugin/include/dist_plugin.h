@@ -3,8 +3,11 @@
  * A plugin is a shared library, libdist_NAME_plugin.so, that exports dist_plugin_v1.
  *
  * - A struct that can grow starts with its own size. Fields are only ever appended, and one that
- *   the other side's struct is too short to hold counts as zero. Any other change gets a new
- *   entry symbol.
+ *   the other side's struct is too short to hold counts as zero. Ignoring an appended field is
+ *   safe: a host gives meaning to one only for plugins whose table says that they know it.
+ * - Lists of constants grow too. Fail with DIST_ERROR_UNSUPPORTED on an operation, dtype, reduction
+ *   or kind of memory that you do not know. An unknown kind of error counts as DIST_ERROR_BACKEND.
+ * - Any other change gets a new entry symbol.
  * - No memory changes owner. A pointer is valid until the call that got it returns, unless its
  *   comment says more. Results go through a dist_reply, which copies them.
  * - Any function may be called from any thread. None may throw, longjmp or exit.
@@ -24,13 +27,14 @@ extern "C" {
 typedef int32_t dist_status;
 enum { DIST_OK = 0, DIST_FAILED = 1, DIST_NONE = 2 };
 
-/* From `run`, DIST_INVALID_ARGUMENT and DIST_UNSUPPORTED promise that nothing was sent, and the
- * group stays usable. Any other kind ends the group. */
+/* From `run`, DIST_ERROR_INVALID_ARGUMENT and DIST_ERROR_UNSUPPORTED promise that nothing was sent,
+ * and the group stays usable. Any other kind ends the group. */
 enum {
-    DIST_BACKEND = 0, DIST_INVALID_ARGUMENT = 1, DIST_CONFIG = 2, DIST_UNSUPPORTED = 3,
-    DIST_UNAVAILABLE = 4, DIST_TIMEOUT = 5, DIST_PEER_LOST = 6, DIST_MISMATCH = 7,
-    DIST_ABORTED = 8, DIST_UNAUTHORIZED = 9, DIST_LIMIT_EXCEEDED = 10, DIST_PROTOCOL = 11,
-    DIST_IO = 12, DIST_REMOTE = 13
+    DIST_ERROR_BACKEND = 0, DIST_ERROR_INVALID_ARGUMENT = 1, DIST_ERROR_CONFIG = 2,
+    DIST_ERROR_UNSUPPORTED = 3, DIST_ERROR_UNAVAILABLE = 4, DIST_ERROR_TIMEOUT = 5,
+    DIST_ERROR_PEER_LOST = 6, DIST_ERROR_MISMATCH = 7, DIST_ERROR_ABORTED = 8,
+    DIST_ERROR_UNAUTHORIZED = 9, DIST_ERROR_LIMIT_EXCEEDED = 10, DIST_ERROR_PROTOCOL = 11,
+    DIST_ERROR_IO = 12, DIST_ERROR_REMOTE = 13
 };
 
 enum {
@@ -97,7 +101,7 @@ typedef struct dist_store {
     size_t size;
     void *self;
     dist_status (*set)(void *self, dist_bytes key, dist_bytes value, const dist_reply *reply);
-    /* Waits for the key, and replies with its value or fails with DIST_TIMEOUT. */
+    /* Waits for the key, and replies with its value or fails with DIST_ERROR_TIMEOUT. */
     dist_status (*get)(void *self, dist_bytes key, uint64_t timeout_ns, const dist_reply *reply);
     /* Replies with the value, or returns DIST_NONE. */
     dist_status (*try_get)(void *self, dist_bytes key, const dist_reply *reply);

@@ -192,7 +192,8 @@ unsafe impl Sync for Table {}
 
 /// Copies a struct that starts with its size. Fields that it is too short to hold are zero.
 ///
-/// Only the structs that a plugin fills in need this: every host has all of version 1's fields.
+/// Only the structs that a plugin fills in need this: every host has all of today's fields. Once
+/// a struct that the host fills in grows, the guest must read that with this too.
 ///
 /// # Safety
 /// `source` points to as many bytes as its first word says, and `T` is valid as zeroes.

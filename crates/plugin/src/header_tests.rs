@@ -1,4 +1,4 @@
-//! The header and the Rust side agree, as the C compiler sees it.
+//! The header and the Rust side agree, as the C compiler sees it, and version 1 stays as it is.
 
 use std::process::Command;
 
@@ -16,13 +16,14 @@ fn constant(name: &str) -> String {
     format!("DIST_{}", words.collect::<String>())
 }
 
-#[test]
-fn every_size_offset_and_constant_matches_the_header() {
+/// C expressions, and the value that each has on the Rust side.
+fn facts() -> Vec<(String, usize)> {
     let mut facts = abi::layout();
     facts.extend(OpKind::ALL.iter().map(|&it| (constant(it.name()), it as usize)));
     facts.extend(DType::ALL.iter().map(|&it| (constant(it.name()), it as usize)));
     facts.extend(ReduceOp::ALL.iter().map(|&it| (constant(it.name()), it as usize)));
-    facts.extend(KINDS.iter().enumerate().map(|(code, it)| (constant(&format!("{it:?}")), code)));
+    let kinds = KINDS.iter().map(|kind| constant(&format!("Error{kind:?}")));
+    facts.extend(kinds.zip(0..));
     macro_rules! constants {
         ($($name:ident),*) => {
             facts.extend([$((format!("DIST_{}", stringify!($name)), abi::$name as usize)),*])
@@ -30,9 +31,33 @@ fn every_size_offset_and_constant_matches_the_header() {
     }
     constants!(OK, FAILED, NONE, MEMORY_HOST, MEMORY_CUDA, SPLIT, SHRINK);
     constants!(HAS_PEER, HAS_SEQUENCE, HAS_VENDOR_CODE);
+    facts
+}
 
+/// Built plugins rely on these, so lines may be added to the file but never changed.
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn nothing_of_version_1_has_moved() {
+    let facts = std::collections::HashMap::<_, _>::from_iter(facts());
+    for line in include_str!("../tests/fixtures/abi-v1.txt").lines() {
+        let pinned = match line.split(' ').collect::<Vec<_>>()[..] {
+            [expression, value] => vec![(expression.to_owned(), value)],
+            [name, field, offset, size] => vec![
+                (format!("offsetof({name}, {field})"), offset),
+                (format!("sizeof((({name} *)0)->{field})"), size),
+            ],
+            _ => panic!("{line:?} is neither `EXPRESSION VALUE` nor `STRUCT FIELD OFFSET SIZE`"),
+        };
+        for (expression, value) in pinned {
+            assert_eq!(facts.get(&expression), Some(&value.parse().unwrap()), "{expression}");
+        }
+    }
+}
+
+#[test]
+fn every_size_offset_and_constant_matches_the_header() {
     let mut source = include_str!("../include/dist_plugin.h").to_owned();
-    for (expression, value) in facts {
+    for (expression, value) in facts() {
         source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
     }
     let directory = tempfile::tempdir().unwrap();

@@ -15,7 +15,7 @@
 //!
 //! match SearchPath::new("/opt/dist/plugins").find("mpi") {
 //!     // SAFETY: only trusted plugins are installed there.
-//!     Ok(file) => println!("loaded {}", unsafe { Plugin::load(&file) }?.name()),
+//!     Ok(file) => println!("loaded {}", unsafe { Plugin::load(file) }?.name()),
 //!     Err(error) => assert!(error.message().contains("libdist_mpi_plugin")),
 //! }
 //! # Ok::<(), dist_core::Error>(())

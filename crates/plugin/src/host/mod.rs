@@ -17,6 +17,9 @@ use crate::convert::to_nanos;
 use crate::reply::demand;
 
 /// A backend in a shared library. The library stays loaded for the life of the process.
+///
+/// Its backend is not told of the rank's calls in other groups or on a device: there,
+/// [`Connect::pending_calls`] lists nothing and [`Connect::device_tally`] is absent.
 #[derive(Clone, Debug)]
 pub struct Plugin {
     name: String,
@@ -63,7 +66,8 @@ impl Plugin {
     ///
     /// # Safety
     /// Loading runs the library's code, and everything after trusts it to keep to the header.
-    pub unsafe fn load(path: &Path) -> Result<Self> {
+    pub unsafe fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         // SAFETY: the caller's promise.
         unsafe { Self::open(path) }.map_err(|reason| {
             let message = format!("cannot load the plugin {}: {reason}", path.display());
