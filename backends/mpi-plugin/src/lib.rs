@@ -1,4 +1,11 @@
 //! The MPI backend and rendezvous as the plugin `libdist_mpi_plugin.so`.
+//!
+//! The crate has no Rust API. Build it, and tell a program where it is:
+//!
+//! ```sh
+//! cargo build -p dist-cli -p dist-mpi-plugin
+//! DIST_PLUGIN_PATH=$PWD/target/debug mpirun -n 2 target/debug/distctl bench --sizes 8 --backend mpi
+//! ```
 
 use std::time::Duration;
 

@@ -2,8 +2,11 @@
 //!
 //! It is the `distctl` that was last built. The tests in `rendezvous` pass with MPI built in too.
 
+#[path = "../../mpi/tests/mpi/launcher.rs"]
+mod launcher;
+
 use std::path::PathBuf;
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Output};
 
 use serde_json::Value;
 
@@ -20,22 +23,11 @@ fn distctl() -> PathBuf {
     path
 }
 
-/// `program`, set up for Open MPI with more ranks than cores, as any user, on this host alone.
 fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new(program);
-    command.stdin(Stdio::null()).env("DIST_PLUGIN_PATH", built()).env("DIST_TIMEOUT", "120");
-    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
-    for setting in [
-        "btl=self,tcp",
-        "btl_tcp_if_include=lo",
-        "hwloc_base_binding_policy=none",
-        "oob_tcp_if_include=lo",
-        "pml=ob1",
-        "rmaps_base_oversubscribe=1",
-    ] {
-        command
-            .envs(setting.split_once('=').map(|(key, value)| (format!("OMPI_MCA_{key}"), value)));
-    }
+    let mut command = launcher::command(program);
+    command.env("DIST_PLUGIN_PATH", built()).env("DIST_TIMEOUT", "120");
+    // Some jobs span hosts that share no memory.
+    command.env("OMPI_MCA_btl", "self,tcp");
     command
 }
 

@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::closing;
 use crate::collectives::MOST_CHUNKS;
-use crate::library::{self, Threads, WorldErrorsReturn, checked};
+use crate::library::{self, Threads, checked};
 use crate::link::Link;
 use crate::mailbox::Comm;
+use crate::world_errors::WorldErrorsReturn;
 
 const CHUNK_SETTING: &str = "mpi.chunk_bytes";
 const DEFAULT_CHUNK: usize = 1 << 20;

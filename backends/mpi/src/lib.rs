@@ -35,6 +35,8 @@ mod messages;
 mod pending;
 #[allow(unsafe_code)]
 mod rendezvous;
+#[allow(unsafe_code)]
+mod world_errors;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

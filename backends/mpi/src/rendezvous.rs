@@ -7,8 +7,9 @@ use std::time::Duration;
 use dist_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
-use crate::library::{self, WorldErrorsReturn};
+use crate::library;
 use crate::pending::{Pending, poll_for};
+use crate::world_errors::WorldErrorsReturn;
 
 /// Every message has this length on the wire, so that one collective is enough.
 const FRAME: usize = 4096;

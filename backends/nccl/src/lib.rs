@@ -111,6 +111,10 @@ impl Backend for NcclBackend {
     }
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/nccl.md")]
+struct Manual;
+
 /// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.
 #[inline]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

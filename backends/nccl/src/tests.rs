@@ -132,16 +132,11 @@ fn the_wheel_has_every_function_and_the_version_of_its_header() {
 fn the_wheel_is_found_and_gives_unique_ids() {
     from_wheel!("nvidia-nccl-cu13", "nvidia/nccl/lib/libnccl.so.2");
     // Each id is a listening socket, and only the environment can keep that on loopback.
-    if std::env::var("NCCL_SOCKET_IFNAME").as_deref() != Ok("=lo") {
-        let mut again = Command::new(std::env::current_exe().unwrap());
-        again.args(["--exact", "tests::the_wheel_is_found_and_gives_unique_ids"]);
-        let output = again.env("NCCL_SOCKET_IFNAME", "=lo").output().unwrap();
-        let printed = String::from_utf8_lossy(&output.stdout);
-        return assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
-    }
-    let nccl = Nccl::find(None).unwrap();
-    let ids = [nccl.unique_id().unwrap().0, nccl.unique_id().unwrap().0];
-    assert_ne!(ids[0], ids[1]);
+    dist_test::Ranks::new(1).env("NCCL_SOCKET_IFNAME", "=lo").run_bare(|_| {
+        let nccl = Nccl::find(None)?;
+        assert_ne!(nccl.unique_id()?.0, nccl.unique_id()?.0);
+        Ok(())
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Running a test's body as the ranks of an MPI job.
 
-use std::process::{Command, Output, Stdio};
+use std::process::Output;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -9,24 +9,10 @@ use dist_core::{Backends, Error, ErrorKind, Group, GroupOptions, PrefixStore, Re
 use dist_mpi::MpiBackend;
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
 
+use crate::launcher;
+
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 const PORT: &str = "MPI_TEST_STORE_PORT";
-
-/// More ranks than cores, as any user, and on this host alone. Other MPIs ignore these.
-const LAUNCHER_SETTINGS: [(&str, &str); 12] = [
-    ("MPIEXEC_TIMEOUT", "400"),
-    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-    ("OMPI_MCA_btl", "self,vader"),
-    ("OMPI_MCA_btl_tcp_if_include", "lo"),
-    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
-    ("OMPI_MCA_mpi_yield_when_idle", "0"),
-    ("OMPI_MCA_oob_tcp_if_include", "lo"),
-    ("OMPI_MCA_pml", "ob1"),
-    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
-    ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
-    ("UCX_TLS", "self,sm"),
-];
 
 /// One process of a job. Its store is the test's, so it works whatever MPI does.
 pub(crate) struct Rank {
@@ -88,13 +74,12 @@ pub(crate) fn launch(
     let options = ServerOptions::new(Credentials::new("test", None));
     let server = TcpServer::bind("127.0.0.1", 0, &options).unwrap();
     let port = server.local_addr().port();
-    let output = Command::new(std::env::var_os("MPIRUN").unwrap_or("mpirun".into()))
+    let output = launcher::command(std::env::var_os("MPIRUN").unwrap_or("mpirun".into()))
         .args(["-n", &size.to_string()])
         .arg(std::env::current_exe().unwrap())
         .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
-        .envs(LAUNCHER_SETTINGS.iter().chain(variables).copied())
+        .envs(variables.iter().copied())
         .env(PORT, port.to_string())
-        .stdin(Stdio::null())
         .output()
         .expect("the MPI that this was built with must have its mpirun on PATH, or in MPIRUN");
     Some((output, Rank::new(port).store.add("done", 0).unwrap() as usize))

@@ -1,5 +1,7 @@
 //! `distctl run`: torchrun's flags, for any program.
 
+mod unsupported;
+
 use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -10,31 +12,12 @@ use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use dist_env::{Endpoint, Environment, Settings};
 use dist_launch::{Launch, Nodes};
+use unsupported::Unsupported;
 
 use crate::Outcome;
 
 /// torchrun's port for `--rdzv-endpoint`.
 const ENDPOINT_PORT: u16 = 29400;
-
-/// torchrun's flags that have no counterpart here.
-const UNSUPPORTED: &[&str] = &[
-    "duplicate-stderr-filters",
-    "duplicate-stdout-filters",
-    "event-log-handler",
-    "local-addr",
-    "local-ranks-filter",
-    "logs-specs",
-    "module",
-    "monitor-interval",
-    "numa-binding",
-    "rdzv-conf",
-    "redirects",
-    "role",
-    "run-path",
-    "signals-to-handle",
-    "start-method",
-    "virtual-local-rank",
-];
 
 const EXAMPLES: &str = "\
 Flags may also be spelt with underscores, as in --nproc_per_node.
@@ -168,46 +151,6 @@ fn parse_tee(text: &str) -> Result<u8, &'static str> {
         .ok()
         .filter(|streams| *streams <= 3)
         .ok_or("give 0, 1, 2 or 3, for all ranks alike")
-}
-
-/// Hidden flags that fail by name, and so do their `PET_*` variables.
-struct Unsupported;
-
-impl clap::Args for Unsupported {
-    fn augment_args(command: clap::Command) -> clap::Command {
-        let flag = |name: &&'static str| {
-            let flag = clap::Arg::new(*name).long(*name).hide(true);
-            let flag = flag.aliases(name.contains('-').then(|| &*name.replace('-', "_").leak()));
-            let flag =
-                flag.env(&*variable_of(name).leak()).num_args(0..=1).default_missing_value("");
-            if matches!(*name, "module" | "redirects") {
-                flag.short(name.chars().next())
-            } else {
-                flag
-            }
-        };
-        let refuse =
-            |_: &str| Err::<String, _>("distctl run does not support this flag of torchrun");
-        command.args(UNSUPPORTED.iter().map(|name| flag(name).value_parser(refuse)))
-    }
-
-    fn augment_args_for_update(command: clap::Command) -> clap::Command {
-        Self::augment_args(command)
-    }
-}
-
-impl clap::FromArgMatches for Unsupported {
-    fn from_arg_matches(_: &clap::ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self)
-    }
-
-    fn update_from_arg_matches(&mut self, _: &clap::ArgMatches) -> Result<(), clap::Error> {
-        Ok(())
-    }
-}
-
-fn variable_of(flag: &str) -> String {
-    format!("PET_{}", flag.replace('-', "_").to_uppercase())
 }
 
 pub(crate) fn run(args: Args) -> Outcome {
