@@ -6,10 +6,9 @@ mod network;
 mod pytorch;
 mod tcp;
 
-use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use dist_core::auth::{Credentials, Token};
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
@@ -54,13 +53,7 @@ fn can_have_own_network() -> bool {
 
 /// Runs `test` in a process of its own, in a network namespace that has only loopback.
 fn in_own_network(test: impl FnOnce()) {
-    const INSIDE: &str = "STORE_TEST_OWN_NETWORK";
-    dist_test::isolated(|| {
-        // A process with threads cannot enter a user namespace, so this one starts over.
-        if env::var_os(INSIDE).is_none() {
-            let mut again = Command::new("unshare");
-            return Err(again.arg("-rn").args(env::args_os()).env(INSIDE, "1").exec().into());
-        }
+    dist_test::Ranks::new(1).wrapper(["unshare", "-rn"]).run_bare(|_| {
         assert!(succeeds("ip link set lo up"));
         test();
         Ok(())
