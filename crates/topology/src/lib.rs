@@ -4,7 +4,7 @@
 //! attention, dense layers and experts each divide the ranks of a pipeline stage in their own way.
 //!
 //! ```
-//! use dist_topology::{Axis, Mapping, Mlp, Sizes, Step};
+//! use dist_topology::{Axis, Mapping, Mlp, Sizes, Collective};
 //!
 //! let mapping = Mapping::new(8, &Sizes::default().attn_tp(2).dense_tp(4).moe_ep(8))?;
 //! let place = mapping.place(5)?;
@@ -15,8 +15,8 @@
 //! // The four attention replicas hold 5, 0, 1 and 4 tokens.
 //! let plan = place.plan(Mlp::Dense, &[5, 0, 1, 4])?;
 //! assert_eq!(plan.before_mlp, [
-//!     Step::ReduceScatter { axis: Axis::AttnTp, tokens: vec![1, 0] },
-//!     Step::AllGather { axis: Axis::DenseTp, tokens: vec![1, 0, 2, 2] },
+//!     Collective::ReduceScatter { axis: Axis::AttnTp, tokens: vec![1, 0] },
+//!     Collective::AllGather { axis: Axis::DenseTp, tokens: vec![1, 0, 2, 2] },
 //! ]);
 //! # Ok::<(), dist_topology::Error>(())
 //! ```
@@ -35,11 +35,11 @@ pub use axis::Axis;
 pub use mapping::Mapping;
 pub use mesh::Mesh;
 pub use place::Place;
-pub use plan::{LayerPlan, Mlp, Step, split_evenly};
+pub use plan::{Collective, LayerPlan, Mlp, split_evenly};
 pub use sizes::Sizes;
 
 /// The most ranks that a mesh or a mapping may have.
-pub const MAX_WORLD_SIZE: usize = 1 << 24;
+const MAX_WORLD_SIZE: usize = 1 << 24;
 
 /// Why sizes, a rank or token counts do not fit a layout.
 #[derive(Clone, Debug, PartialEq, Eq)]

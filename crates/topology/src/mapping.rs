@@ -26,7 +26,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// Lays out `world_size` ranks, with defaults for the sizes that are not given.
+    /// Lays out 1 to 2²⁴ ranks, with defaults for the sizes that are not given.
     ///
     /// The error for sizes that do not fit shows the arithmetic and the nearest that do.
     pub fn new(world_size: usize, sizes: &Sizes) -> Result<Self, Error> {

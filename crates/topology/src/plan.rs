@@ -29,10 +29,11 @@ pub enum Mlp {
 
 /// One collective over rows of hidden states. Every reduction is a sum.
 ///
-/// An engine must run every kind of step, so this enum will not grow.
+/// Plans for [`Mlp::Dense`] and [`Mlp::Moe`] will never hold another kind than these three.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Step {
+#[non_exhaustive]
+pub enum Collective {
     /// Every member ends with the sum of all rows.
     AllReduce {
         /// The group to run it in.
@@ -54,14 +55,14 @@ pub enum Step {
     },
 }
 
-/// One rank's collectives around one MLP. Steps in a group of one are left out.
+/// One rank's collectives around one MLP. Those in a group of one are left out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LayerPlan {
     /// Turns attention's partial sums into the MLP's input.
-    pub before_mlp: Vec<Step>,
+    pub before_mlp: Vec<Collective>,
     /// Turns the MLP's partial sums into the next attention's input.
-    pub after_mlp: Vec<Step>,
+    pub after_mlp: Vec<Collective>,
     /// How many rows this rank's attention works on.
     pub attention_tokens: usize,
     /// How many rows this rank's MLP works on.
@@ -114,8 +115,8 @@ impl Place {
             Mlp::Moe => Axis::MoeTpEp,
         })?;
         Ok(LayerPlan {
-            before_mlp: attention.steps_to(&mlp),
-            after_mlp: mlp.steps_to(&attention),
+            before_mlp: attention.collectives_to(&mlp),
+            after_mlp: mlp.collectives_to(&attention),
             attention_tokens: attention.tokens.iter().sum(),
             mlp_tokens: mlp.tokens.iter().sum(),
         })
@@ -129,18 +130,18 @@ struct Side {
 }
 
 impl Side {
-    fn steps_to(&self, next: &Self) -> Vec<Step> {
-        let mut steps = Vec::new();
+    fn collectives_to(&self, next: &Self) -> Vec<Collective> {
+        let mut calls = Vec::new();
         let same_ranks = self.tokens.len() == next.tokens.len();
         if self.tokens.len() > 1 {
-            steps.push(match same_ranks {
-                true => Step::AllReduce { axis: self.axis },
-                false => Step::ReduceScatter { axis: self.axis, tokens: self.tokens.clone() },
+            calls.push(match same_ranks {
+                true => Collective::AllReduce { axis: self.axis },
+                false => Collective::ReduceScatter { axis: self.axis, tokens: self.tokens.clone() },
             });
         }
         if next.tokens.len() > 1 && !same_ranks {
-            steps.push(Step::AllGather { axis: next.axis, tokens: next.tokens.clone() });
+            calls.push(Collective::AllGather { axis: next.axis, tokens: next.tokens.clone() });
         }
-        steps
+        calls
     }
 }

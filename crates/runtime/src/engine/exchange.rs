@@ -1,7 +1,7 @@
 //! Runs a layer's plan on rows in host memory.
 
 use dist_core::{Element, Error, ErrorKind, Group, ReduceOp, Result};
-use dist_topology::{LayerPlan, Mlp, Step};
+use dist_topology::{Collective, LayerPlan, Mlp};
 
 use super::Engine;
 
@@ -13,23 +13,23 @@ impl Engine {
         plan.map_err(|cause| Error::new(ErrorKind::InvalidArgument, cause.to_string()))
     }
 
-    /// Runs one half of a [`LayerPlan`] on `rows`, each of `width`
-    /// elements, and returns the rows that this rank then holds.
+    /// Runs one half of a [`LayerPlan`] on `rows`, each of `width` elements, and returns the rows
+    /// that this rank then holds.
     ///
-    /// An engine with device memory runs the same steps on [`group`](Self::group) itself.
+    /// An engine with device memory runs the same collectives on [`group`](Self::group) itself.
     #[track_caller]
     pub fn exchange<T: Element + Default>(
         &self,
-        steps: &[Step],
+        collectives: &[Collective],
         mut rows: Vec<T>,
         width: usize,
     ) -> Result<Vec<T>> {
-        for step in steps {
-            match step {
-                Step::AllReduce { axis } => {
+        for collective in collectives {
+            match collective {
+                Collective::AllReduce { axis } => {
                     self.group(*axis)?.all_reduce(&mut rows, ReduceOp::Sum)?
                 }
-                Step::ReduceScatter { axis, tokens } => {
+                Collective::ReduceScatter { axis, tokens } => {
                     let group = self.group(*axis)?;
                     let counts = element_counts(group, tokens, width)?;
                     expect_elements(&rows, counts.iter().sum(), width)?;
@@ -37,13 +37,17 @@ impl Engine {
                     group.reduce_scatter_uneven(&rows, &mut own, &counts, ReduceOp::Sum)?;
                     rows = own;
                 }
-                Step::AllGather { axis, tokens } => {
+                Collective::AllGather { axis, tokens } => {
                     let group = self.group(*axis)?;
                     let counts = element_counts(group, tokens, width)?;
                     expect_elements(&rows, counts[group.rank()], width)?;
                     let mut all = vec![T::default(); counts.iter().sum()];
                     group.all_gather_uneven(&rows, &mut all, &counts)?;
                     rows = all;
+                }
+                other => {
+                    let message = format!("cannot run {other:?}; update dist-runtime");
+                    return Err(Error::new(ErrorKind::Unsupported, message));
                 }
             }
         }

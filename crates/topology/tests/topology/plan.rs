@@ -1,4 +1,4 @@
-use dist_topology::{Axis, LayerPlan, Mapping, Mlp, Place, Sizes, Step, split_evenly};
+use dist_topology::{Axis, Collective, LayerPlan, Mapping, Mlp, Place, Sizes, split_evenly};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -31,8 +31,8 @@ fn equal_groups_all_reduce() {
     let place = place(8, Sizes::default().attn_tp(4).moe_tp(2).moe_ep(2));
     for (mlp, axis) in [(Mlp::Dense, Axis::DenseTp), (Mlp::Moe, Axis::MoeTpEp)] {
         let plan = place.plan(mlp, &[3, 9]).unwrap();
-        assert_eq!(plan.before_mlp, [Step::AllReduce { axis: Axis::AttnTp }]);
-        assert_eq!(plan.after_mlp, [Step::AllReduce { axis }]);
+        assert_eq!(plan.before_mlp, [Collective::AllReduce { axis: Axis::AttnTp }]);
+        assert_eq!(plan.after_mlp, [Collective::AllReduce { axis }]);
     }
 }
 
@@ -40,14 +40,17 @@ fn equal_groups_all_reduce() {
 type Rows = Vec<(usize, usize)>;
 
 /// Runs every rank's steps in lockstep.
-fn simulate(places: &[Place], steps: Vec<&Vec<Step>>, mut held: Vec<Rows>) -> Vec<Rows> {
+fn simulate(places: &[Place], steps: Vec<&Vec<Collective>>, mut held: Vec<Rows>) -> Vec<Rows> {
     for round in 0..steps[0].len() {
-        let now: Vec<&Step> = steps.iter().map(|own| &own[round]).collect();
+        let now: Vec<&Collective> = steps.iter().map(|own| &own[round]).collect();
         let outcome = |place: &Place| {
             let step = now[place.rank()];
-            let (Step::AllReduce { axis }
-            | Step::ReduceScatter { axis, .. }
-            | Step::AllGather { axis, .. }) = step;
+            let (Collective::AllReduce { axis }
+            | Collective::ReduceScatter { axis, .. }
+            | Collective::AllGather { axis, .. }) = step
+            else {
+                panic!("{step:?}")
+            };
             let group = place.group(*axis);
             assert!(group.len() > 1 && group.iter().all(|&member| now[member] == step));
             let sum = || -> Rows {
@@ -58,18 +61,19 @@ fn simulate(places: &[Place], steps: Vec<&Vec<Step>>, mut held: Vec<Rows>) -> Ve
                     .collect()
             };
             match step {
-                Step::AllReduce { .. } => sum(),
-                Step::ReduceScatter { tokens, .. } => {
+                Collective::AllReduce { .. } => sum(),
+                Collective::ReduceScatter { tokens, .. } => {
                     assert_eq!(tokens.iter().sum::<usize>(), sum().len());
                     let (before, after) = tokens.split_at(place.coordinate(*axis));
                     sum()[before.iter().sum()..][..after[0]].to_vec()
                 }
-                Step::AllGather { tokens, .. } => {
+                Collective::AllGather { tokens, .. } => {
                     assert!(
                         group.iter().map(|&member| held[member].len()).eq(tokens.iter().copied())
                     );
                     group.iter().flat_map(|&member| held[member].clone()).collect()
                 }
+                _ => unreachable!(),
             }
         };
         held = places.iter().map(outcome).collect();
