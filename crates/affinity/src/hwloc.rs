@@ -44,7 +44,7 @@ fn load(builder: TopologyBuilder) -> Result<Machine, Box<dyn std::error::Error>>
         of_type(ObjectType::Core).chain(of_type(ObjectType::PU)).map(cpus).collect();
     let mut machine = Machine::default();
     for (node, own) in &nodes {
-        machine = machine.with_node(*node, cores.iter().map(|core| core.intersection(own)));
+        machine = machine.with_numa_node(*node, cores.iter().map(|core| core.intersection(own)));
     }
 
     for device in topology.pci_devices() {

@@ -10,8 +10,8 @@
 //! // Two NUMA nodes of two cores each, with two hardware threads a core, and a GPU on node 1.
 //! let gpu = "0000:83:00.0".parse()?;
 //! let machine = Machine::default()
-//!     .with_node(0, ["0,4".parse()?, "1,5".parse()?])
-//!     .with_node(1, ["2,6".parse()?, "3,7".parse()?])
+//!     .with_numa_node(0, ["0,4".parse()?, "1,5".parse()?])
+//!     .with_numa_node(1, ["2,6".parse()?, "3,7".parse()?])
 //!     .with_device(gpu, Some(1));
 //!
 //! let placements = plan(&machine, &machine.cpus(), &[Some(gpu), Some(gpu)]);

@@ -23,7 +23,7 @@ impl Machine {
     ///
     /// A CPU belongs to the first core that lists it.
     #[must_use]
-    pub fn with_node(mut self, node: usize, cores: impl IntoIterator<Item = CpuSet>) -> Self {
+    pub fn with_numa_node(mut self, node: usize, cores: impl IntoIterator<Item = CpuSet>) -> Self {
         let mut taken: BTreeSet<usize> = self.cpus().iter().collect();
         let known = self.nodes.entry(node).or_default();
         known.extend(

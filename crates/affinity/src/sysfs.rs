@@ -28,7 +28,7 @@ impl Machine {
                 read_list(&system.join(format!("cpu/cpu{cpu}/topology/thread_siblings_list")))
                     .map_or_else(|_| CpuSet::from_iter([cpu]), |all| all.intersection(&cpus))
             };
-            machine = machine.with_node(node, cpus.iter().map(core));
+            machine = machine.with_numa_node(node, cpus.iter().map(core));
         }
         for (name, path) in entries(&sysfs.join("bus/pci/devices")) {
             // The kernel writes -1 when the firmware does not say.

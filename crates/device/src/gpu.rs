@@ -109,21 +109,21 @@ impl Gpus {
 
     /// All NVIDIA GPUs, in the order of `nvidia-smi`.
     pub fn nvidia() -> Result<Self, Error> {
-        Self::nvidia_from("libnvidia-ml.so.1")
+        Self::from_nvml("libnvidia-ml.so.1")
     }
 
     /// Like [`nvidia`](Self::nvidia), with NVML loaded from `library`.
-    pub fn nvidia_from(library: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn from_nvml(library: impl AsRef<Path>) -> Result<Self, Error> {
         nvidia::Driver::load(library.as_ref())?.gpus().map(Self::all)
     }
 
     /// All AMD GPUs, in ROCm's order.
     pub fn amd() -> Result<Self, Error> {
-        Self::amd_under("/sys")
+        Self::from_sysfs("/sys")
     }
 
     /// Like [`amd`](Self::amd), with sysfs mounted at `sysfs`.
-    pub fn amd_under(sysfs: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn from_sysfs(sysfs: impl AsRef<Path>) -> Result<Self, Error> {
         amd::gpus(sysfs.as_ref()).map(Self::all)
     }
 

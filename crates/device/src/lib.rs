@@ -26,7 +26,7 @@ mod visibility;
 
 pub use error::{Error, ErrorKind};
 pub use gpu::{Gpu, Gpus, Memory, Vendor};
-pub use host::{host_memory, host_memory_under};
+pub use host::host_memory;
 pub use list::{DeviceId, parse_device_list};
 
 /// The GPUs that this process may use, in the order of their ordinals.

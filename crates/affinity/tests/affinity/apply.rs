@@ -10,7 +10,7 @@ use crate::cpus;
 static MASKS: Mutex<()> = Mutex::new(());
 
 fn placement(on: &CpuSet, node: usize) -> Placement {
-    plan(&Machine::default().with_node(node, [on.clone()]), on, &[None]).remove(0)
+    plan(&Machine::default().with_numa_node(node, [on.clone()]), on, &[None]).remove(0)
 }
 
 fn last_cpu() -> CpuSet {

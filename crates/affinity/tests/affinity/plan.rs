@@ -9,7 +9,7 @@ fn machine(cores: &[usize]) -> Machine {
     let mut numbers = 0..;
     cores.iter().enumerate().fold(Machine::default(), |machine, (node, &count)| {
         let cores = numbers.by_ref().take(count).map(|core| CpuSet::from_iter([core, core + 32]));
-        machine.with_node(node, cores).with_device(device(node), Some(node))
+        machine.with_numa_node(node, cores).with_device(device(node), Some(node))
     })
 }
 

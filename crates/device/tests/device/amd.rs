@@ -22,7 +22,7 @@ fn server() -> (TempDir, Gpus) {
         write(sysfs.path(), &format!("{device}/mem_info_vram_total"), 64u64 << 30);
         write(sysfs.path(), &format!("{device}/mem_info_vram_used"), gpu << 30);
     }
-    let gpus = Gpus::amd_under(sysfs.path()).unwrap();
+    let gpus = Gpus::from_sysfs(sysfs.path()).unwrap();
     (sysfs, gpus)
 }
 
@@ -62,5 +62,5 @@ fn hip_chooses_among_what_rocr_leaves() {
 #[test]
 fn no_compute_topology_means_no_driver() {
     let empty = tempfile::tempdir().unwrap();
-    assert_eq!(Gpus::amd_under(empty.path()).unwrap_err().kind(), ErrorKind::NoDriver);
+    assert_eq!(Gpus::from_sysfs(empty.path()).unwrap_err().kind(), ErrorKind::NoDriver);
 }

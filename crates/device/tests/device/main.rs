@@ -1,7 +1,6 @@
 //! Devices are found through a stand-in for NVML and through made-up sysfs trees.
 
 mod amd;
-mod host;
 mod list;
 mod nvidia;
 

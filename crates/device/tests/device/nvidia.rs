@@ -14,7 +14,7 @@ static ALL: LazyLock<Gpus> = LazyLock::new(|| {
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/device/nvml_stand_in.rs"))
         .status();
     assert!(built.unwrap().success());
-    Gpus::nvidia_from(library).unwrap()
+    Gpus::from_nvml(library).unwrap()
 });
 
 fn visible(list: &str) -> Gpus {
@@ -86,7 +86,7 @@ fn three_gpus_serve_three_ranks_and_a_fourth_sees_the_list() {
 
 #[test]
 fn a_missing_library_means_no_driver() {
-    let error = Gpus::nvidia_from("/nowhere/libnvidia-ml.so.1").unwrap_err();
+    let error = Gpus::from_nvml("/nowhere/libnvidia-ml.so.1").unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NoDriver);
     assert!(error.to_string().contains("/nowhere/libnvidia-ml.so.1"), "{error}");
 }

@@ -31,7 +31,7 @@ fn gpus_using(sysfs: &Path, used: &[u64]) -> Gpus {
         fs::write(device(sysfs, index).join("mem_info_vram_total"), "17179869184").unwrap();
         set_used(sysfs, index, used);
     }
-    Gpus::amd_under(sysfs).unwrap()
+    Gpus::from_sysfs(sysfs).unwrap()
 }
 
 #[test]
