@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dist_core::{Backends, Device, Error, ErrorKind, Group, Result, Store};
+use dist_core::{Backends, Device, Group, Result, Store};
 use dist_env::{Environment, Identity, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::registry::{Choice, Memory, find_for};
-use crate::{Job, World, config_error, meet};
+use crate::{Job, World, config_error, meet, unavailable};
 
 /// Joins the job that launched this process, or makes a world of one if none did.
 ///
@@ -184,8 +184,7 @@ impl Init {
 
 fn gpu_for(local_rank: usize) -> Result<Device> {
     let ordinal = dist_device::visible().and_then(|gpus| gpus.ordinal_for(local_rank));
-    let ordinal = ordinal.map_err(|cause| Error::new(ErrorKind::Unavailable, cause.to_string()))?;
-    Ok(Device::Cuda(ordinal as u32))
+    Ok(Device::Cuda(ordinal.map_err(unavailable)? as u32))
 }
 
 /// The global subscriber is the program's to choose, unless its user has asked for a log.

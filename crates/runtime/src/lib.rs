@@ -2,6 +2,7 @@
 //!
 //! [`init()`] serves a program that runs alone, or under `distctl run`, torchrun, `mpirun` or
 //! `srun`. [`Init`] takes explicit values instead, and [`spawn()`] starts the ranks itself.
+//! [`Engine`] adds an inference engine's groups, device and pinning, and [`StepLeader`] its loop.
 //!
 //! ```
 //! use dist_runtime::ReduceOp;
@@ -12,6 +13,14 @@
 //! assert_eq!(ranks, [world.size() as u64]);
 //! # Ok::<(), dist_runtime::Error>(())
 //! ```
+//!
+//! | feature | gives |
+//! |---|---|
+//! | `cpu` (default) | the backend for shared memory and TCP |
+//! | `nccl` | the backend for NVIDIA GPUs, which loads NCCL at run time |
+//! | `mpi` | the MPI backend and meeting over MPI; it links an MPI |
+//! | `plugin` | backends from shared libraries |
+//! | `hwloc` | pinning by hwloc's view of the machine instead of sysfs |
 
 #[macro_use]
 mod forward;
@@ -37,7 +46,7 @@ pub use dist_topology as topology;
 pub use engine::{DeviceKind, Engine, EngineConfig};
 pub use init::{Init, init};
 pub use job::{Job, World};
-pub use registry::{BACKEND_NAMES, find_backend};
+pub use registry::find_backend;
 pub use spawn::{Spawn, Spawned, serve_spawned, spawn, spawn_threads};
 pub use step::{StepLeader, StepWorker};
 pub use survey::{Finding, survey};
@@ -45,6 +54,10 @@ pub use survey::{Finding, survey};
 /// A panic leaves nothing behind these locks half-changed, so poisoning carries no news.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unavailable(reason: impl ToString) -> Error {
+    Error::new(ErrorKind::Unavailable, reason.to_string())
 }
 
 fn config_error(message: impl Into<String>) -> Error {

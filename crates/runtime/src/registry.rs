@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use dist_core::{Backend, Error, ErrorKind, Result};
+use dist_core::{Backend, Error, Result};
 use dist_env::Settings;
 
-use crate::config_error;
+use crate::{config_error, unavailable};
 
 /// The backends that a cargo feature of the same name builds in.
-pub const BACKEND_NAMES: &[&str] = &["cpu", "nccl", "mpi"];
+pub(crate) const BACKEND_NAMES: &[&str] = &["cpu", "nccl", "mpi"];
 
 /// The backend called `name`, in lower case, or why this build has none.
 ///
@@ -82,7 +82,7 @@ fn not_built_in(name: &str, no_plugin: &str) -> Error {
             "the backend {name} is not built in; turn on the cargo feature `{name}` of \
              dist-runtime or dist-cli, or install its plugin\n  {no_plugin}"
         );
-        return Error::new(ErrorKind::Unavailable, message);
+        return unavailable(message);
     }
     let known = || BACKEND_NAMES.iter().chain(&["gloo", "tcp"]);
     let near = known().find(|known| strsim::damerau_levenshtein(name, known) <= 1);

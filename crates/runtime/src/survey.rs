@@ -1,9 +1,10 @@
 //! What works on this machine, and why the rest does not.
 
-use dist_core::{Error, ErrorKind, GroupOptions, Result};
+use dist_core::{GroupOptions, Result};
 use dist_env::Settings;
 
 use crate::registry::{BACKEND_NAMES, built_in, find_backend};
+use crate::unavailable;
 
 /// One thing that [`survey`] tried.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,10 +41,6 @@ pub fn survey(settings: &Settings) -> Vec<Finding> {
 
 fn finding(kind: &'static str, name: impl ToString, outcome: Result<String>) -> Finding {
     Finding { kind, name: name.to_string(), outcome }
-}
-
-fn unavailable(reason: impl ToString) -> Error {
-    Error::new(ErrorKind::Unavailable, reason.to_string())
 }
 
 #[cfg(feature = "plugin")]

@@ -1,12 +1,14 @@
 //! A process's place in its job, as its launcher tells it.
 
+mod choice;
 mod launchers;
 mod slurm;
 
 use std::fmt;
 
-use dist_core::{Error, Result};
+use dist_core::Result;
 
+use self::choice::{find_launcher, half_an_environment, refuse_leftovers};
 use crate::rendezvous::parse_host;
 use crate::{Environment, Settings, config_error};
 
@@ -31,9 +33,6 @@ pub enum Launcher {
 }
 
 impl Launcher {
-    /// Inner launchers come first: their workers inherit the outer ones' variables.
-    const IN_ORDER: [Self; 4] = [Self::Torchrun, Self::OpenMpi, Self::Mpich, Self::Slurm];
-
     /// The name that the `launcher` setting takes.
     pub fn name(self) -> &'static str {
         match self {
@@ -41,16 +40,6 @@ impl Launcher {
             Self::OpenMpi => "openmpi",
             Self::Mpich => "mpich",
             Self::Slurm => "slurm",
-        }
-    }
-
-    /// What this launcher's variables say, if it started the process.
-    fn read(self, env: &Environment) -> Result<Option<Identity>> {
-        match self {
-            Self::Torchrun => launchers::torchrun(env),
-            Self::OpenMpi => launchers::open_mpi(env),
-            Self::Mpich => launchers::mpich(env),
-            Self::Slurm => slurm::step(env),
         }
     }
 }
@@ -214,76 +203,4 @@ impl Identity {
 /// A port below 29500 and below the range from which Linux picks ports for outgoing connections.
 fn derived_port(seed: usize) -> u16 {
     20_000 + (seed % 9_000) as u16
-}
-
-fn find_launcher(env: &Environment, choice: &str) -> Result<Option<Identity>> {
-    let chosen = |launcher: &Launcher| match choice {
-        "auto" => true,
-        "mpi" => matches!(launcher, Launcher::OpenMpi | Launcher::Mpich),
-        name => name == launcher.name(),
-    };
-    for launcher in Launcher::IN_ORDER.into_iter().filter(chosen) {
-        if let Some(found) = launcher.read(env)? {
-            if choice == "auto" {
-                check_exported_size(env, launcher, found.world_size)?;
-            }
-            return Ok(Some(found));
-        }
-    }
-    let (marker, fix) = match choice {
-        "auto" | "none" => return Ok(None),
-        "slurm" => ("SLURM_STEP_ID", "srun; sbatch and salloc alone start no job step"),
-        "torchrun" => ("RANK", "torchrun or distctl run"),
-        "openmpi" => ("OMPI_COMM_WORLD_RANK", "Open MPI's mpirun"),
-        "mpich" => ("MPI_LOCALRANKID", "MPICH's mpiexec"),
-        _ => ("OMPI_COMM_WORLD_RANK or MPI_LOCALRANKID", "mpirun"),
-    };
-    Err(config_error(format!(
-        "the launcher is set to {choice} (DIST_LAUNCHER), but there is no {marker} to show that \
-         it started this process; start the program with {fix}"
-    )))
-}
-
-/// Job scripts often export `WORLD_SIZE` before `srun`, which is harmless if it is right.
-fn check_exported_size(env: &Environment, launcher: Launcher, world_size: usize) -> Result<()> {
-    match env.number("WORLD_SIZE")? {
-        Some(exported) if exported != world_size => Err(config_error(format!(
-            "WORLD_SIZE={exported} is set without RANK, and {launcher} started {world_size} \
-             processes; set both, unset WORLD_SIZE, or set DIST_LAUNCHER={launcher}"
-        ))),
-        _ => Ok(()),
-    }
-}
-
-/// Variables that show that a job was meant, though no launcher's set is complete.
-fn refuse_leftovers(env: &Environment) -> Result<()> {
-    let signs = [
-        ("WORLD_SIZE", Some(1), "RANK"),
-        ("LOCAL_RANK", None, "RANK and WORLD_SIZE"),
-        ("LOCAL_WORLD_SIZE", None, "RANK and WORLD_SIZE"),
-        ("GROUP_RANK", None, "RANK and WORLD_SIZE"),
-        ("MASTER_ADDR", None, "RANK and WORLD_SIZE"),
-        ("MASTER_PORT", None, "RANK and WORLD_SIZE"),
-        ("SLURM_PROCID", Some(0), "SLURM_STEP_ID"),
-        ("PMI_SIZE", Some(1), "MPI_LOCALRANKID"),
-        ("PMI_RANK", Some(0), "MPI_LOCALRANKID"),
-        ("PMIX_RANK", None, "RANK and WORLD_SIZE"),
-    ];
-    if env.get("WORLD_SIZE") == Some("1") {
-        return Ok(());
-    }
-    for (name, harmless, missing) in signs {
-        if env.has(name) && (harmless.is_none() || env.number(name)? != harmless) {
-            return Err(half_an_environment(env, name, missing));
-        }
-    }
-    Ok(())
-}
-
-fn half_an_environment(env: &Environment, present: &str, missing: &str) -> Error {
-    let value = env.raw(present).unwrap_or_default();
-    config_error(format!(
-        "{present}={value} is set without {missing}; set {missing} too, or start the program \
-         with a launcher such as distctl run. To run alone, set DIST_LAUNCHER=none"
-    ))
 }

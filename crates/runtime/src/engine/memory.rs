@@ -6,7 +6,7 @@ use dist_core::{Device, Error, ErrorKind, Result};
 use dist_device::Gpu;
 
 use super::DeviceKind;
-use crate::{World, config_error};
+use crate::{World, config_error, unavailable};
 
 /// The device that a rank has been given.
 pub(super) struct Seat {
@@ -35,10 +35,6 @@ impl Seat {
 
 fn free_memory(gpu: Option<&Gpu>) -> Result<u64> {
     Ok(gpu.map_or_else(dist_device::host_memory, Gpu::memory).map_err(unavailable)?.free)
-}
-
-fn unavailable(cause: dist_device::Error) -> Error {
-    Error::new(ErrorKind::Unavailable, cause.to_string())
 }
 
 /// This rank's free memory and the least of any rank. Every rank gets the same verdict.

@@ -114,7 +114,7 @@ fn find_neighbours(cards: &[(Process, Card)]) -> Vec<Neighbours> {
 impl Neighbours {
     /// Pins this rank to its share, and returns that if it worked.
     pub(super) fn pin(&self, job: &Job) -> Option<CpuSet> {
-        if job.settings().get("pin") == Some("false") {
+        if !job.settings().is_on("pin") {
             return None;
         }
         let devices: Vec<_> = self.pci_ids.iter().map(|id| id.as_ref()?.parse().ok()).collect();
