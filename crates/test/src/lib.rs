@@ -1,4 +1,4 @@
-//! A test harness for distributed programs, under `cargo test`.
+//! A test harness for distributed programs, under `cargo test` or nextest.
 //!
 //! ```standalone_crate
 //! use dist_runtime::ReduceOp;
