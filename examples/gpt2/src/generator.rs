@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use dist_runtime::{Group, StepLeader, StepWorker};
+use dist_runtime::topology::Axis;
+use dist_runtime::{Engine, StepLeader, StepWorker};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
@@ -30,11 +31,13 @@ impl Step {
     }
 }
 
-/// Runs rank 0's steps until it finishes. Every other rank of `world` calls this.
-pub fn follow(world: &Group, mut stage: Stage) -> Result<()> {
-    let mut steps = StepWorker::<Step, Option<u32>>::new(world)?;
+/// Runs rank 0's steps until it finishes. Every other rank calls this.
+pub fn follow(engine: &Engine, mut stage: Stage) -> Result<()> {
+    let mut steps = StepWorker::<Step, u32>::new(engine.world())?;
     while let Some(step) = steps.recv()? {
-        steps.reply(&step.run(&mut stage)?)?;
+        if let Some(token) = step.run(&mut stage)? {
+            steps.reply(&token)?;
+        }
     }
     Ok(())
 }
@@ -67,19 +70,26 @@ pub struct Completion {
 
 /// Rank 0: it owns the tokenizer, leads the steps, and computes its own shard too.
 pub struct Generator {
-    world: Group,
     stage: Stage,
     tokenizer: Tokenizer,
-    steps: StepLeader<Step, Option<u32>>,
+    steps: StepLeader<Step, u32>,
+    /// The rank that chooses each token, unless this one does.
+    chooser: Option<usize>,
 }
 
 impl Generator {
-    /// Opens the step queue, while the other ranks of `world` call [`follow`].
-    pub fn new(world: &Group, stage: Stage, folder: &Path) -> Result<Self> {
+    /// Opens the step queue, while the other ranks call [`follow`].
+    pub fn new(engine: &Engine, stage: Stage, folder: &Path) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         let tokenizer = Tokenizer::from_file(&path).map_err(Error::from_boxed);
         let tokenizer = tokenizer.with_context(|| format!("cannot use {}", path.display()))?;
-        Ok(Self { world: world.clone(), stage, tokenizer, steps: StepLeader::new(world)? })
+        let chooser = engine.place().group(Axis::Pipeline).pop().filter(|&rank| rank > 0);
+        Ok(Self { stage, tokenizer, steps: StepLeader::new(engine.world())?, chooser })
+    }
+
+    /// Calls `report` once nothing more can be generated, even if no step is under way.
+    pub fn on_failure(&mut self, report: impl FnOnce(Error) + Send + 'static) -> Result<()> {
+        Ok(self.steps.on_failure(|error| report(error.into()))?)
     }
 
     /// The tokens of `text`.
@@ -151,13 +161,12 @@ impl Generator {
 
     fn run(&mut self, step: &Step) -> Result<u32> {
         let mut run = || {
-            self.steps.request(step)?;
+            self.steps.request_from(step, self.chooser.as_slice())?;
             let ours = step.run(&mut self.stage)?;
-            let theirs = self.steps.collect()?;
-            theirs.into_iter().flatten().chain(ours).next().context("no rank chose a token")
+            ours.or(self.steps.collect()?.pop()).context("no rank chose a token")
         };
         // The ranks are no longer in step, so nothing more can be generated.
-        run().inspect_err(|error| self.world.abort(&error.to_string()))
+        run().inspect_err(|error| self.steps.abort(&error.to_string()))
     }
 
     /// Lets the other ranks end.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use dist_runtime::Group;
-use dist_runtime::topology::split_evenly;
+use dist_runtime::topology::{Axis, Place, split_evenly};
 
 use crate::weights::Weights;
 use crate::{Config, glue};
@@ -14,15 +14,14 @@ use crate::{Config, glue};
 /// The ranks that share each layer, and the time that their collectives have taken.
 pub(crate) struct TensorParallel {
     pub(crate) group: Group,
+    pub(crate) place: Place,
     pub(crate) spent: Duration,
 }
 
 impl TensorParallel {
     /// This rank's part of `count` heads, columns or words.
     fn share(&self, count: usize) -> Range<usize> {
-        let counts = split_evenly(count, self.group.size());
-        let start = counts[..self.group.rank()].iter().sum();
-        start..start + counts[self.group.rank()]
+        self.place.share(Axis::AttnTp, count)
     }
 
     fn timed<T>(&mut self, call: impl FnOnce(&Group) -> candle_core::Result<T>) -> Result<T> {

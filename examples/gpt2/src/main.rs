@@ -2,18 +2,19 @@
 
 use std::io::Write;
 use std::ops::ControlFlow;
-use std::process::{Command, ExitCode};
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use dist_gpt2::{Config, Generator, Options, Stage, follow, hub, server};
-use dist_launch::Launch;
 use dist_runtime::topology::Sizes;
-use dist_runtime::{Engine, EngineConfig, Init};
+use dist_runtime::{Engine, EngineConfig, Init, Spawn};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 /// GPT-2, tensor and pipeline parallel. It starts tp × pp ranks, unless a launcher has.
-#[derive(Parser)]
+#[derive(Parser, Serialize, Deserialize)]
 #[command(name = "gpt2", after_help = "Example: gpt2 generate --tp 2 'The quickest way is'")]
 struct Cli {
     /// A name on the Hugging Face hub, or a folder.
@@ -32,7 +33,7 @@ struct Cli {
     action: Action,
 }
 
-#[derive(Subcommand)]
+#[derive(Subcommand, Serialize, Deserialize)]
 enum Action {
     /// Continues each prompt.
     Generate(Generate),
@@ -44,7 +45,7 @@ enum Action {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Serialize, Deserialize)]
 struct Generate {
     /// The texts to continue.
     #[arg(required = true)]
@@ -70,62 +71,47 @@ fn main() -> ExitCode {
     unsafe {
         std::env::set_var("RAYON_NUM_THREADS", cli.threads.to_string());
     }
-    run(&cli).unwrap_or_else(|error| {
-        eprintln!("gpt2: {error:#}");
-        ExitCode::FAILURE
-    })
-}
-
-fn run(cli: &Cli) -> Result<ExitCode> {
-    let Cli { tp, pp, .. } = *cli;
-    let folder = hub::fetch(&cli.model)?;
-    let config = Config::read(&folder)?;
-    config.check_layout(tp, pp)?;
-    let me = Init::new().identity()?;
-    if me.launcher.is_none() && tp * pp > 1 {
-        return launch(tp * pp);
-    }
-    let size = me.world_size;
-    ensure!(
-        size == tp * pp,
-        "{size} ranks were launched, but --tp {tp} --pp {pp} needs {}",
-        tp * pp
-    );
-
-    let engine = Engine::start(&EngineConfig::new(Sizes::default().attn_tp(tp).pp(pp)))?;
-    let world = engine.world();
-    let stage = Stage::load(&folder, config, &engine)
-        .with_context(|| format!("cannot load {}", folder.display()))?;
-    let loaded = format!("rank {} loaded {} MiB\n", world.rank(), stage.loaded_bytes() >> 20);
-    eprint!("{loaded}");
-    if world.rank() > 0 {
-        follow(world, stage)?;
-        return Ok(ExitCode::SUCCESS);
-    }
-    let generator = Generator::new(world, stage, &folder)?;
-    match &cli.action {
-        Action::Generate(arguments) => generate(arguments, generator)?,
-        Action::Serve { port } => {
-            server::serve(server::listen(*port)?, &cli.model, generator, world)?
+    dist_runtime::serve_spawned(run_rank);
+    match start(cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("gpt2: {error:#}");
+            ExitCode::FAILURE
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
-/// Runs this command again on `size` ranks.
-fn launch(size: usize) -> Result<ExitCode> {
-    let program = std::env::current_exe()?;
-    let mut launch = Launch::new(size);
-    (launch.output.raw, launch.forward_signals, launch.route_stdin) = (true, true, false);
-    let outcome = launch.run(|_| {
-        let mut command = Command::new(&program);
-        command.args(std::env::args_os().skip(1));
-        command
-    })?;
-    if !outcome.failures.is_empty() {
-        eprintln!("gpt2: {outcome}");
+fn start(cli: Cli) -> Result<()> {
+    let Cli { tp, pp, .. } = cli;
+    let folder = hub::fetch(&cli.model)?;
+    Config::read(&folder)?.check_layout(tp, pp)?;
+    let (config, needed) = (EngineConfig::new(Sizes::default().attn_tp(tp).pp(pp)), tp * pp);
+    let me = Init::new().identity()?;
+    if me.launcher.is_none() && needed > 1 {
+        let ranks = Spawn::new(needed).raw_output().forward_signals();
+        ranks.run_engine(&config, &(cli, folder), run_rank)?;
+        return Ok(());
     }
-    Ok(outcome.exit_code().into())
+    let size = me.world_size;
+    ensure!(size == needed, "{size} ranks were launched, but --tp {tp} --pp {pp} needs {needed}");
+    run_rank(&Engine::start(&config)?, (cli, folder))
+}
+
+fn run_rank(engine: &Engine, (cli, folder): (Cli, PathBuf)) -> Result<()> {
+    let rank = engine.world().rank();
+    let stage = Stage::load(&folder, Config::read(&folder)?, engine)
+        .with_context(|| format!("cannot load {}", folder.display()))?;
+    // One write, so that the ranks do not tear each other's lines.
+    let loaded = format!("rank {rank} loaded {} MiB\n", stage.loaded_bytes() >> 20);
+    eprint!("{loaded}");
+    if rank > 0 {
+        return follow(engine, stage);
+    }
+    let generator = Generator::new(engine, stage, &folder)?;
+    match &cli.action {
+        Action::Generate(arguments) => generate(arguments, generator),
+        Action::Serve { port } => server::serve(server::listen(*port)?, &cli.model, generator),
+    }
 }
 
 fn generate(arguments: &Generate, mut generator: Generator) -> Result<()> {

@@ -69,42 +69,55 @@ impl Config {
     }
 }
 
+enum Input {
+    /// The tables of words and of positions.
+    Embed(Words, Tensor),
+    FromStage(usize),
+}
+
+enum Output {
+    Logits(Norm, Words),
+    ToStage(usize),
+}
+
 /// One rank's weights, cache and groups.
 pub struct Stage {
     pub(crate) config: Config,
     tp: TensorParallel,
     pipeline: Group,
-    /// Words and positions, in the first stage.
-    input: Option<(Words, Tensor)>,
+    input: Input,
     blocks: Vec<Block>,
-    /// In the last stage.
-    output: Option<(Norm, Words)>,
+    output: Output,
     loaded_bytes: usize,
 }
 
 impl Stage {
     /// Loads this rank's shard of the model in `folder`.
     pub fn load(folder: &Path, config: Config, engine: &Engine) -> Result<Self> {
-        let tp =
-            TensorParallel { group: engine.group(Axis::AttnTp)?.clone(), spent: Duration::ZERO };
+        let (place, group) = (*engine.place(), engine.group(Axis::AttnTp)?.clone());
+        let tp = TensorParallel { group, place, spent: Duration::ZERO };
         let pipeline = engine.group(Axis::Pipeline)?.clone();
-        let (is_first, is_last) = (pipeline.rank() == 0, pipeline.rank() + 1 == pipeline.size());
         let weights = &mut Weights::open(&folder.join("model.safetensors"))?;
 
-        let words =
-            (is_first || is_last).then(|| Words::load(weights, &config, &tp)).transpose()?;
-        let input = match words.clone().filter(|_| is_first) {
-            Some(words) => {
-                Some((words, weights.whole("wpe.weight", &[config.n_positions, config.n_embd])?))
-            }
-            None => None,
+        let input = match place.previous_stage() {
+            Some(previous) => Input::FromStage(previous),
+            None => Input::Embed(
+                Words::load(weights, &config, &tp)?,
+                weights.whole("wpe.weight", &[config.n_positions, config.n_embd])?,
+            ),
         };
-        let layers = engine.place().layers(config.n_layer)?;
+        let layers = place.layers(config.n_layer)?;
         let blocks =
             layers.map(|index| Block::load(weights, index, &config, &tp)).collect::<Result<_>>()?;
-        let output = match words.filter(|_| is_last) {
-            Some(words) => Some((Norm::load(weights, "ln_f", &config)?, words)),
-            None => None,
+        let output = match place.next_stage() {
+            Some(next) => Output::ToStage(next),
+            None => {
+                let words = match &input {
+                    Input::Embed(words, _) => words.clone(),
+                    Input::FromStage(_) => Words::load(weights, &config, &tp)?,
+                };
+                Output::Logits(Norm::load(weights, "ln_f", &config)?, words)
+            }
         };
         Ok(Self { config, tp, pipeline, input, blocks, output, loaded_bytes: weights.loaded_bytes })
     }
@@ -122,21 +135,25 @@ impl Stage {
     /// Runs `tokens`, which start at `position`, through this stage. The first rank of the last
     /// stage gets the logits of the next token.
     pub(crate) fn forward(&mut self, tokens: &[u32], position: usize) -> Result<Option<Vec<f32>>> {
-        let (stage, count) = (self.pipeline.rank(), tokens.len());
+        let count = tokens.len();
         let mut x = match &self.input {
-            Some((words, positions)) => {
+            Input::Embed(words, positions) => {
                 (words.embed(tokens, &mut self.tp)? + positions.narrow(0, position, count)?)?
             }
-            None => glue::recv(&self.pipeline, (count, self.config.n_embd), DType::F32, stage - 1)?,
+            Input::FromStage(previous) => {
+                glue::recv(&self.pipeline, (count, self.config.n_embd), DType::F32, *previous)?
+            }
         };
         for block in &mut self.blocks {
             x = block.forward(&x, position, &mut self.tp)?;
         }
-        let Some((norm, words)) = &self.output else {
-            glue::send(&self.pipeline, &x, stage + 1)?;
-            return Ok(None);
-        };
-        let logits = words.logits(&norm.forward(&x.narrow(0, count - 1, 1)?)?, &mut self.tp)?;
-        Ok((self.tp.group.rank() == 0).then_some(logits))
+        match &self.output {
+            Output::ToStage(next) => Ok(glue::send(&self.pipeline, &x, *next).map(|()| None)?),
+            Output::Logits(norm, words) => {
+                let last = norm.forward(&x.narrow(0, count - 1, 1)?)?;
+                let logits = words.logits(&last, &mut self.tp)?;
+                Ok((self.tp.group.rank() == 0).then_some(logits))
+            }
+        }
     }
 }

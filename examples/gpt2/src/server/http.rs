@@ -11,15 +11,22 @@ const MOST_BYTES: usize = 1 << 20;
 /// How long a client may take to send its request, or to accept a piece of the answer.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub(super) struct Request {
-    pub(super) method: String,
-    pub(super) path: String,
-    pub(super) body: Vec<u8>,
+/// A whole request.
+#[derive(Debug, PartialEq)]
+pub struct Request {
+    /// Such as `POST`.
+    pub method: String,
+    /// Without the query.
+    pub path: String,
+    /// As many bytes as `Content-Length` says.
+    pub body: Vec<u8>,
 }
 
 /// An error for the client.
-pub(super) struct Refusal {
-    status: u16,
+#[derive(Debug, PartialEq)]
+pub struct Refusal {
+    /// The HTTP status.
+    pub status: u16,
     message: String,
 }
 
@@ -53,8 +60,8 @@ pub(super) fn read(mut stream: &TcpStream) -> Result<Request, Refusal> {
     }
 }
 
-/// `None` means that more is to come.
-fn parse(received: &[u8]) -> Result<Option<Request>, Refusal> {
+/// The request at the start of what has been `received`. `None` means that more is to come.
+pub fn parse(received: &[u8]) -> Result<Option<Request>, Refusal> {
     let too_large = || Refusal::new(413, "a request can have at most 1 MiB");
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut head = httparse::Request::new(&mut headers);

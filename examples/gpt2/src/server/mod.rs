@@ -1,19 +1,18 @@
 //! An OpenAI-compatible server on loopback. It generates for one request at a time.
 
 mod completions;
-mod http;
+pub mod http;
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use dist_runtime::Group;
 use http::Refusal;
 use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use crate::Generator;
 
@@ -34,32 +33,27 @@ pub fn listen(port: u16) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on port {port}; choose another with --port"))
 }
 
-/// Serves under the name `model` until TERM or INT arrives, or a rank of `world` fails.
-pub fn serve(
-    listener: TcpListener,
-    model: &str,
-    generator: Generator,
-    world: &Group,
-) -> Result<()> {
+/// Serves under the name `model` until TERM or INT arrives, or a rank fails.
+pub fn serve(listener: TcpListener, model: &str, mut generator: Generator) -> Result<()> {
     // A launcher sends TERM when a rank dies, and clients should still learn the cause.
-    let signalled = Arc::new(AtomicBool::new(false));
-    for signal in [SIGTERM, SIGINT] {
-        signal_hook::flag::register(signal, signalled.clone())?;
-    }
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    let (waker, (report, failure)) = (signals.handle(), mpsc::channel());
+    generator.on_failure(move |error| {
+        let _ = report.send(error);
+        waker.close();
+    })?;
     eprintln!("serving {model} on http://{}", listener.local_addr()?);
     let service = Arc::new(Service { model: model.to_owned(), generator: Mutex::new(generator) });
     let weak = Arc::downgrade(&service);
     thread::spawn(move || accept(&listener, &weak));
 
-    while !signalled.load(Ordering::Relaxed) && world.failure().is_none() {
-        thread::sleep(POLL);
-    }
+    let signalled = signals.forever().next().is_some();
     let stopping = Instant::now();
     while Arc::strong_count(&service) > 1 && stopping.elapsed() < DRAIN {
         thread::sleep(POLL);
     }
-    if let Some(failure) = world.failure().filter(|_| !signalled.load(Ordering::Relaxed)) {
-        return Err(failure.into());
+    if !signalled {
+        return Err(failure.recv()?);
     }
     if let Some(service) = Arc::into_inner(service)
         && let Ok(generator) = service.generator.into_inner()

@@ -29,3 +29,14 @@ fn tensors_of_any_dtype_and_layout_go_through_calls() {
         Ok(())
     });
 }
+
+#[test]
+fn the_manual_quotes_the_source() {
+    let source = include_str!("../../src/glue.rs");
+    let blocks: Vec<_> = include_str!("../../../../docs/gpt2.md").split("```rust\n").collect();
+    assert!(blocks.len() > 1);
+    for block in &blocks[1..] {
+        let quote = block.split("```").next().unwrap();
+        assert!(source.contains(quote), "{quote}");
+    }
+}

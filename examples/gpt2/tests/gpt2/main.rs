@@ -2,6 +2,7 @@
 
 mod generate;
 mod glue;
+mod http;
 mod hub;
 mod serve;
 

@@ -138,27 +138,54 @@ fn children(server: &Server) -> Vec<(String, String)> {
     std::fs::read_dir("/proc").unwrap().filter_map(|entry| child(&entry.unwrap().path())).collect()
 }
 
+fn signal(pid: &str, name: &str) {
+    let kill = Command::new("sh").args(["-c", "kill -s \"$0\" \"$1\"", name, pid]).status();
+    assert!(kill.unwrap().success());
+}
+
+fn kill_rank(children: &[(String, String)], rank: usize) {
+    let is_victim =
+        |environment: &str| environment.split('\0').any(|it| it == format!("RANK={rank}"));
+    signal(&children.iter().find(|(_, environment)| is_victim(environment)).unwrap().0, "KILL");
+}
+
+#[track_caller]
+fn assert_ends(mut server: Server, children: &[(String, String)], cause: &str) {
+    let status = server.wait_for_exit(Duration::from_secs(60)).unwrap();
+    let output = server.output();
+    assert_eq!(status.and_then(|status| status.code()), Some(1), "{output}");
+    assert!(output.contains(cause), "{output}");
+    for (pid, _) in children {
+        assert!(!Path::new("/proc").join(pid).exists(), "process {pid} is left");
+    }
+}
+
 #[test]
 fn killing_a_rank_mid_generation_fails_the_request_and_ends_the_job() {
     model_or_skip!();
-    let mut server = server("2").args(["--pp", "2"]).start().unwrap();
+    let server = server("2").args(["--pp", "2"]).start().unwrap();
     let children = children(&server);
-    let is_rank_3 =
-        |(_, environment): &&(_, String)| environment.split('\0').any(|it| it == "RANK=3");
-    let (victim, _) = children.iter().find(is_rank_3).unwrap();
     assert!(children.len() >= 4, "{children:?}");
 
     let long = json!({"prompt": "Once", "max_tokens": 1000, "temperature": 0, "stream": true});
     let mut events = events(&server, &long);
     assert!(events.nth(2).unwrap().contains("choices"));
-    let kill = Command::new("sh").args(["-c", "kill -s KILL \"$0\"", victim]).status();
-    assert!(kill.unwrap().success());
+    kill_rank(&children, 3);
     let last: Value = serde_json::from_str(&events.last().unwrap()).unwrap();
     assert!(last["error"]["message"].as_str().unwrap().contains("rank 3"), "{last}");
+    assert_ends(server, &children, "killed by SIGKILL");
+}
 
-    let status = server.wait_for_exit(Duration::from_secs(60)).unwrap();
-    assert_eq!(status.and_then(|status| status.code()), Some(137), "{}", server.output());
-    for (pid, _) in &children {
-        assert!(!Path::new("/proc").join(pid).exists(), "process {pid} is left");
+#[test]
+fn an_idle_server_ends_when_a_rank_dies_or_on_term() {
+    model_or_skip!();
+    for cause in ["killed by SIGKILL", "signal 15"] {
+        let server = server("2").start().unwrap();
+        let children = children(&server);
+        match cause {
+            "signal 15" => signal(&server.id().to_string(), "TERM"),
+            _ => kill_rank(&children, 1),
+        }
+        assert_ends(server, &children, cause);
     }
 }
