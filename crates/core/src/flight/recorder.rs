@@ -71,7 +71,7 @@ impl Recorder {
     }
 
     /// Notes that `ops` have started, and returns what to pass to [`end`](Self::end).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(
         &self,
         ops: &[Op<'_>],

@@ -46,7 +46,7 @@ impl Engine {
         self.recorder.members.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self, ops: &[Op<'_>]) -> Result<()> {
         for op in ops {
             validate::check(op, &ops[0], self.rank, self.size())
@@ -77,11 +77,31 @@ impl Engine {
             .with_group(&self.recorder.name)
     }
 
+    /// [`execute_in_turn`](Self::execute_in_turn), compiled without its loops.
+    ///
+    /// # Safety
+    /// As for [`execute`](Self::execute).
+    pub(super) unsafe fn execute_one_in_turn(&self, op: &Op<'_>, caller: Caller) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.execute_in_turn(std::slice::from_ref(op), caller) }
+    }
+
+    /// Runs `ops` after the background calls that they must follow.
+    ///
+    /// # Safety
+    /// As for [`execute`](Self::execute).
+    #[inline(always)]
+    pub(super) unsafe fn execute_in_turn(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
+        let _turn = self.order.turn(ops);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.execute(ops, caller) }
+    }
+
     /// Runs `ops`, which must have passed [`check`](Self::check).
     ///
     /// # Safety
     /// The ops' buffers and counts must be valid, and not in use elsewhere, until this returns.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn execute(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
         if let Some(failure) = self.recorder.failure.get() {
             return Err(failure.clone());
@@ -98,7 +118,7 @@ impl Engine {
 
     /// # Safety
     /// As for [`execute`](Self::execute), and `ops` is not empty.
-    #[inline]
+    #[inline(always)]
     unsafe fn submit(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
         let (communicator, collectives, tally) = match &self.device {
             Some(device) if ops[0].input.device != Device::Host => {

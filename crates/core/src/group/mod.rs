@@ -22,6 +22,7 @@ use engine::{Caller, Engine};
 pub use nonblocking::{Pending, Scope, Work};
 pub use shared::SharedBuffer;
 
+use crate::backend::Op;
 use crate::flight::FlightRecord;
 use crate::{Call, Error, ErrorKind, GroupOptions, Result};
 
@@ -102,10 +103,12 @@ impl Group {
     }
 
     /// Runs `call` on this thread. On device memory it returns once the work is enqueued.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
+    #[allow(unsafe_code)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
-        self.batch(&mut [call])
+        // SAFETY: the call borrows its buffers, and is ours.
+        unsafe { self.check_and_run(std::slice::from_ref(&call.0)) }
     }
 
     /// Runs collectives one after the other, or sends and receives all at once, so that they
@@ -113,10 +116,26 @@ impl Group {
     #[track_caller]
     #[allow(unsafe_code)]
     pub fn batch(&self, calls: &mut [Call<'_>]) -> Result<()> {
-        let (ops, caller) = (Call::ops(calls), self.caller());
-        self.engine.check(ops)?;
         // SAFETY: the calls borrow their buffers, and we borrow the calls exclusively.
-        self.engine.order.in_turn(ops, || unsafe { self.engine.execute(ops, caller) })
+        unsafe { self.check_and_run(Call::ops(calls)) }
+    }
+
+    /// Inlined, so that the checks which a call's types settle cost nothing.
+    ///
+    /// # Safety
+    /// The ops' buffers and counts are valid, and not in use elsewhere.
+    #[inline(always)]
+    #[track_caller]
+    #[allow(unsafe_code)]
+    unsafe fn check_and_run(&self, ops: &[Op<'_>]) -> Result<()> {
+        self.engine.check(ops)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match ops {
+                [op] => self.engine.execute_one_in_turn(op, self.caller()),
+                _ => self.engine.execute_in_turn(ops, self.caller()),
+            }
+        }
     }
 
     /// Ends the group on every rank, and wakes every wait in it. Any thread may call this.

@@ -74,11 +74,11 @@ impl std::fmt::Debug for Order {
 }
 
 impl Order {
-    /// Runs `work` on this thread, after the background calls that `ops` must follow.
+    /// Waits for the background calls that `ops` must follow. Run `ops` before dropping the result.
     #[inline]
-    pub(super) fn in_turn<T>(&self, ops: &[Op<'_>], work: impl FnOnce() -> T) -> T {
-        let _turn = self.busy.load(Ordering::Acquire).then(|| self.wait_for_turn(ops));
-        work()
+    #[must_use]
+    pub(super) fn turn(&self, ops: &[Op<'_>]) -> Option<Turn<'_>> {
+        self.busy.load(Ordering::Acquire).then(|| self.wait_for_turn(ops))
     }
 
     /// The calls ahead each have a deadline, so this wait has one too.
@@ -149,7 +149,7 @@ impl Order {
     }
 }
 
-struct Turn<'a> {
+pub(super) struct Turn<'a> {
     order: &'a Order,
     id: u64,
 }

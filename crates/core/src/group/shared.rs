@@ -52,7 +52,7 @@ impl<T: Element> DerefMut for SharedBuffer<T> {
 }
 
 impl Group {
-    /// Gives every rank a zeroed buffer of `len` elements that the others can read directly, so
+    /// Gives every rank a zeroed buffer of `len` elements that the others can reach directly, so
     /// that an all-reduce in place needs no staging copy. All ranks call this, with one `len`.
     ///
     /// The shortcut is taken when all ranks pass the same range of the buffer. Where the backend
@@ -70,11 +70,9 @@ impl Group {
             let message = format!("shared buffers of {len} elements on each rank pass 64 TiB");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let allocate = || self.engine.alloc_shared(bytes, self.timeout);
-        let shared = match bytes {
-            0 => None,
-            _ => self.engine.order.in_turn(&[Call::barrier().0], allocate)?,
-        };
+        let _turn = self.engine.order.turn(&[Call::barrier().0]);
+        let shared =
+            if bytes == 0 { None } else { self.engine.alloc_shared(bytes, self.timeout)? };
         let memory = match shared {
             Some(shared) => Memory::Shared(shared),
             None => Memory::Private(zeroed(bytes.div_ceil(8))?),

@@ -18,7 +18,7 @@ pub(super) fn refusal(message: std::fmt::Arguments<'_>) -> Error {
 }
 
 /// Checks `op`, which is in a batch that starts with `first`.
-#[inline]
+#[inline(always)]
 pub(super) fn check(op: &Op<'_>, first: &Op<'_>, rank: usize, size: usize) -> Result<()> {
     let Op { kind, input, output, peer, .. } = *op;
     require!(
