@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::Job;
 
 /// Enough to keep four AVX2 registers of `f32` busy.
-const BLOCK: usize = 32;
+pub(super) const BLOCK: usize = 32;
 
 /// A type that elements are combined in.
 pub(super) trait Accumulator: Copy {
@@ -230,7 +230,7 @@ where
 
 /// All loads come before the store, which is what lets the result replace a source.
 #[inline(always)]
-unsafe fn block<S, A, D, C, const N: usize, const F16C: bool>(
+pub(super) unsafe fn block<S, A, D, C, const N: usize, const F16C: bool>(
     job: Job<'_>,
     at: usize,
     divisor: usize,

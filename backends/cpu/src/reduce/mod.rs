@@ -1,6 +1,8 @@
 //! Combining buffers, with the widest vector instructions that the processor has.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod kernel;
 #[cfg(test)]
 mod tests;
@@ -110,6 +112,14 @@ impl Reducer {
 
     #[inline]
     fn kernel(&self, stage: Stage) -> Kernel {
+        #[cfg(target_arch = "x86_64")]
+        if self.vectors != Vectors::Baseline && matches!(self.op, ReduceOp::Sum | ReduceOp::Avg) {
+            match self.dtype {
+                DType::F32 => return avx2::sum::<f32>,
+                DType::BF16 if stage == Stage::ONLY => return avx2::sum::<bf16>,
+                _ => {}
+            }
+        }
         match self.dtype {
             DType::F32 => self.arithmetic::<f32, f32, f32>(),
             DType::F64 => self.arithmetic::<f64, f64, f64>(),
