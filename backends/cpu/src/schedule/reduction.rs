@@ -2,7 +2,7 @@
 //!
 //! | schedule | used for | steps | bytes a rank sends |
 //! |---|---|---|---|
-//! | teams, whole | small messages | log n | b for each teammate |
+//! | teams, whole | small messages; one chunk of 2 ranks | log n | b for each teammate |
 //! | teams, in pieces | large messages | 2 log n a chunk | 2 b |
 //! | gather, then reduce | small, in rank order, over 8 ranks | log n | n b |
 //! | chain | large, in rank order, over 8 ranks | n + chunks | 2 b |
@@ -84,7 +84,9 @@ impl<S: Steps> Schedule<'_, S> {
     /// Reduces the whole input, and writes the elements `wanted` of the result to the output.
     fn reduce_by_teams(&mut self, wanted: Range<usize>) -> Result<(), Stop> {
         let (plans, width) = (self.plans, self.width);
-        let whole = self.input.len <= plans.small_bytes;
+        // Two ranks send the same bytes either way, so they save the step while one chunk does.
+        let is_pair_in_one_chunk = self.size == 2 && self.input.len <= plans.chunk_bytes;
+        let whole = self.input.len <= plans.small_bytes || is_pair_in_one_chunk;
         let plan = if whole { &plans.small } else { &plans.large };
         if !plan.is_flat {
             self.greet_neighbours()?;
