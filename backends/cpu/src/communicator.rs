@@ -62,7 +62,7 @@ impl CpuCommunicator {
 }
 
 // SAFETY: buffers are touched only by the calling thread, during the call, and within the op's
-// lengths. Peers never write them, and discard what they read of a shared one after a failure.
+// lengths. Peers write a shared one only during the call: a failed call takes its pages away.
 unsafe impl Communicator for CpuCommunicator {
     unsafe fn run(&self, ops: &[Op<'_>], Context { sequence, timeout, .. }: Context) -> Result<()> {
         let control = self.control();

@@ -20,7 +20,7 @@ pub(crate) struct Tuning {
     pub(crate) chunk_bytes: usize,
     /// An all-reduce in shared memory takes one round while a rank reads at most this much.
     pub(crate) one_shot_bytes: usize,
-    /// From this size on, an all-reduce reads shared buffers where they lie.
+    /// From this size on, an all-reduce reduces shared buffers where they lie.
     pub(crate) zero_copy_bytes: usize,
     /// How much of a buffer one pass of a reduction between hosts covers.
     pub(crate) tcp_chunk_bytes: usize,

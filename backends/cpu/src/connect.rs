@@ -22,7 +22,7 @@ use crate::sys::{self, Mailbox};
 use crate::wait::Pace;
 
 /// Raised whenever ranks of two builds could not work together.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 /// How often a rank that waits for its neighbours looks for a reason not to.
 const SHORTEST_SLICE: Duration = Duration::from_millis(50);
 const LONGEST_SLICE: Duration = Duration::from_secs(2);

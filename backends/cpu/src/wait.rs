@@ -12,6 +12,10 @@ use crate::shm::Bell;
 
 /// Polls made before the first look at the clock.
 const BLIND_POLLS: u32 = 128;
+/// How long a glance lasts: a few crossings of a cache line between distant cores.
+const GLANCE: Duration = Duration::from_micros(2);
+/// Looking more often takes the cache line away from the peer that is about to write it.
+const BETWEEN_LOOKS: Duration = Duration::from_nanos(40);
 /// A wait sleeps once it has lasted this long and yielded this often.
 const YIELD_FOR: Duration = Duration::from_micros(400);
 const YIELDS: u32 = 16;
@@ -49,6 +53,9 @@ impl Stop {
 #[derive(Debug)]
 pub(crate) struct Pace {
     spin: Duration,
+    /// How many looks a glance has, and how many pauses come before each.
+    looks: u32,
+    pauses: u32,
     origin: Instant,
     /// Beside unrelated load a yield costs a whole time slice, while a sleeper is woken at once.
     yields_banned_until: AtomicU64,
@@ -60,7 +67,9 @@ impl Pace {
     /// `spin` should be zero where ranks outnumber cores.
     pub(crate) fn new(spin: Duration) -> Self {
         let (yields_banned_until, last_ban, waited) = Default::default();
-        Self { spin, origin: Instant::now(), yields_banned_until, last_ban, waited }
+        let looks = spin.min(GLANCE).div_duration_f32(BETWEEN_LOOKS) as u32;
+        let pauses = (BETWEEN_LOOKS.div_duration_f32(time_a_pause()).round() as u32).max(1);
+        Self { spin, looks, pauses, origin: Instant::now(), yields_banned_until, last_ban, waited }
     }
 
     pub(crate) fn waited(&self) -> Duration {
@@ -80,6 +89,22 @@ impl Pace {
         self.last_ban.store(ban.as_nanos() as u64, Relaxed);
         self.yields_banned_until.store(self.nanos(now + ban), Relaxed);
     }
+}
+
+/// A pause takes from 1 to 70 ns, depending on the processor.
+fn time_a_pause() -> Duration {
+    const SAMPLE: u32 = 64;
+    let sample = |_| {
+        let began = Instant::now();
+        pause(SAMPLE);
+        began.elapsed() / SAMPLE
+    };
+    (0..3).map(sample).min().unwrap_or_default().max(Duration::from_nanos(1))
+}
+
+#[inline]
+fn pause(times: u32) {
+    (0..times).for_each(|_| std::hint::spin_loop());
 }
 
 /// A stretch in which nothing has moved.
@@ -104,6 +129,18 @@ impl<'a> Waiter<'a> {
     #[inline]
     pub(crate) fn new(control: &'a Control, pace: &'a Pace, timeout: Duration) -> Self {
         Self { control, pace, timeout, since: None }
+    }
+
+    /// Spins on `look`, which only reads memory, for as long as a peer in step would need.
+    #[inline]
+    pub(crate) fn glance<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        for _ in 0..self.pace.looks {
+            pause(self.pace.pauses);
+            if let Some(found) = look() {
+                return Some(found);
+            }
+        }
+        look()
     }
 
     /// Polls until `poll` is done. Its argument says that this look is the last before a sleep on

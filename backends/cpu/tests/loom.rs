@@ -46,7 +46,7 @@ use std::time::Duration;
 
 use Waiting::{Sleep, Spin};
 use loom::cell::UnsafeCell;
-use protocol::{Bell, Credit, Cursor, PipeShape, Record, Rounds, Stamp, Withdrawal};
+use protocol::{Bell, Credit, Cursor, PipeShape, Record, Rounds, Stamp};
 use sync::{AtomicU64, Ordering};
 
 /// Plain memory, on which loom reports any unordered access.
@@ -187,6 +187,7 @@ fn stream(pipe: &Pipe, end: usize, cells: usize, lengths: &[usize], waiting: Wai
             };
             pipe.contents(record).set(index + 1);
             cursor.commit(&pipe.cells[record.cell].0, record);
+            cursor.upcoming_lines().for_each(|offset| pipe.bulk[offset / 64].set(0));
         } else {
             let Some(record) =
                 waiting.until(&pipe.bells[1], || cursor.peek(&pipe.cells[cursor.cell()].0))
@@ -194,7 +195,9 @@ fn stream(pipe: &Pipe, end: usize, cells: usize, lengths: &[usize], waiting: Wai
                 return;
             };
             assert_eq!((record.len, pipe.contents(record).get()), (len, index + 1));
-            cursor.release(&pipe.credit, record);
+            if !cursor.release(&pipe.credit, record) {
+                continue;
+            }
         }
         waiting.ring(&pipe.bells[1 - end]);
     }
@@ -211,22 +214,13 @@ fn neither_end_of_a_pipe_sleeps_through_its_turn() {
 }
 
 #[test]
-fn a_pipe_wraps_around_its_bulk_ring() {
-    check(2, 1, Pipe::default, |pipe, end| stream(pipe, end, 8, &[64; 5], Spin));
+fn a_reader_that_keeps_room_back_never_starves_the_writer() {
+    check(2, 0, Pipe::default, |pipe, end| stream(pipe, end, 8, &[8; 10], Sleep));
 }
 
-/// A rank that timed out changes its buffer, while one that was paused is still reading it.
 #[test]
-fn a_reader_never_trusts_a_withdrawn_buffer() {
-    check(2, 3, <(Withdrawal, AtomicU64)>::default, |(withdrawal, buffer), rank| {
-        if rank == 0 {
-            withdrawal.announce();
-            buffer.store(1, Ordering::Relaxed);
-        } else {
-            let changed = buffer.load(Ordering::Relaxed) != 0;
-            assert!(withdrawal.has_happened() || !changed);
-        }
-    });
+fn a_pipe_wraps_around_its_bulk_ring() {
+    check(2, 1, Pipe::default, |pipe, end| stream(pipe, end, 8, &[64; 5], Spin));
 }
 
 /// A failure must wake every sleeper, though they share the bell with each other.

@@ -79,6 +79,14 @@ impl Channel {
         }
     }
 
+    #[inline]
+    pub(super) fn as_pipe(&mut self) -> Option<&mut Pipe> {
+        match &mut self.wire {
+            Wire::Pipe(pipe) => Some(pipe),
+            _ => None,
+        }
+    }
+
     fn on_socket(
         &mut self,
         act: impl FnOnce(&mut BufReader<TcpStream>) -> io::Result<usize>,

@@ -15,7 +15,7 @@ pub(super) struct Header {
 
 impl Header {
     #[inline]
-    fn to_bytes(self) -> [u8; HEADER] {
+    pub(super) fn to_bytes(self) -> [u8; HEADER] {
         let [a, b, c] = self.call.to_words();
         let mut bytes = [0; HEADER];
         bytes.copy_from_slice([a, b, c, self.len].map(u64::to_le_bytes).as_flattened());
@@ -64,6 +64,11 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     #[inline]
     pub(super) fn header(&self) -> Option<Header> {
         (self.len == HEADER).then(|| Header::from_bytes(&self.bytes))

@@ -1,6 +1,7 @@
 //! Messages between two ranks, over a pipe in shared memory or a TCP connection.
 
 mod channel;
+mod desk;
 mod frame;
 mod mailroom;
 mod runner;

@@ -90,13 +90,16 @@ impl Board {
         unsafe { segment.slot(slot).add(SIGNATURE_AT).cast::<Words>().write(call.to_words()) };
         self.rounds.publish(segment.slot_stamp(slot));
         let (rounds, control) = (&mut self.rounds, waiter.control);
-        waiter.until(segment.board_bell(), |drowsy| {
-            let gone = drowsy.then(|| control.left_before(call.sequence())).flatten();
-            if rounds.is_complete(|slot| segment.slot_stamp(slot)) {
-                return Ok(Poll::Done);
-            }
-            gone.map_or(Ok(Poll::Stuck), |error| Err(Stop::Failed(error)))
-        })?;
+        let mut is_complete = || rounds.is_complete(|slot| segment.slot_stamp(slot));
+        if waiter.glance(|| is_complete().then_some(())).is_none() {
+            waiter.until(segment.board_bell(), |drowsy| {
+                let gone = drowsy.then(|| control.left_before(call.sequence())).flatten();
+                if is_complete() {
+                    return Ok(Poll::Done);
+                }
+                gone.map_or(Ok(Poll::Stuck), |error| Err(Stop::Failed(error)))
+            })?;
+        }
         segment.board_bell().ring();
         for rank in self.others() {
             let slot = segment.slot(self.rounds.slot_of(rank));

@@ -56,7 +56,7 @@ unsafe fn put(to: *mut u8, buffer: RawBuf, range: Range<usize>) {
 
 /// Fills `range` of `buffer` from `from`.
 #[inline]
-pub(super) unsafe fn take(from: *const u8, buffer: RawBuf, range: Range<usize>) {
+unsafe fn take(from: *const u8, buffer: RawBuf, range: Range<usize>) {
     // SAFETY: the caller keeps `range` within the buffer, and has that many bytes at `from`.
     unsafe { buffer.ptr.add(range.start).copy_from_nonoverlapping(from, range.len()) }
 }
@@ -99,18 +99,19 @@ impl Running<'_, '_> {
             || self.op.peer == self.board.rank()
     }
 
-    /// Combines `range` of this rank's input with what the others posted at `position`.
+    /// Combines `range` of this rank's input with what each other rank posted at its `position`.
     #[inline]
     fn combine(
         &mut self,
-        (span, position): (usize, usize),
+        span: usize,
+        position: impl Fn(usize) -> usize,
         range: Range<usize>,
         result: *mut u8,
         copy: Option<*mut u8>,
     ) {
         let (board, input) = (&mut *self.board, self.op.input);
         for rank in board.others() {
-            board.sources[rank] = board.posted_by(rank, span).wrapping_add(position);
+            board.sources[rank] = board.posted_by(rank, span).wrapping_add(position(rank));
         }
         let me = board.rank();
         board.sources[me] = input.ptr.wrapping_add(range.start);
@@ -123,12 +124,18 @@ impl Running<'_, '_> {
 
     #[inline]
     fn reduce(&mut self) -> Result<(), Stop> {
-        let (Op { input, output, .. }, board) = (*self.op, &*self.board);
-        let bytes = input.bytes();
-        if board.regions.may_hold(self.op, &board.tuning) && self.reduce_where_it_lies()? {
+        if self.board.regions.may_hold(self.op, &self.board.tuning)
+            && self.reduce_where_it_lies()?
+        {
             return Ok(());
         }
-        let board = &*self.board;
+        self.reduce_in_slots()
+    }
+
+    #[inline]
+    pub(super) fn reduce_in_slots(&mut self) -> Result<(), Stop> {
+        let (Op { input, output, .. }, board) = (*self.op, &*self.board);
+        let bytes = input.bytes();
         if bytes > board.capacity() || bytes * (board.size() - 1) > board.tuning.one_shot_bytes {
             return self.reduce_in_parts();
         }
@@ -136,7 +143,7 @@ impl Running<'_, '_> {
         unsafe { put(board.outbox(bytes), input, 0..bytes) };
         self.exchange()?;
         if self.receives() {
-            self.combine((bytes, 0), 0..bytes, output.ptr, None);
+            self.combine(bytes, |_| 0, 0..bytes, output.ptr, None);
         }
         Ok(())
     }
@@ -157,7 +164,7 @@ impl Running<'_, '_> {
             if (1..=chunks).contains(&round) {
                 let mine = part(round - 1, me);
                 let copy = self.receives().then(|| output.ptr.wrapping_add(mine.start));
-                self.combine((span, me * stride), mine, outbox.wrapping_add(me * stride), copy);
+                self.combine(span, |_| me * stride, mine, outbox.wrapping_add(me * stride), copy);
             }
             for rank in self.board.others() {
                 // SAFETY: see above. Past the last chunk, parts are empty.
@@ -231,9 +238,12 @@ impl Running<'_, '_> {
                 (OpKind::AllToAll, None) => input.count / size,
                 _ => longest(input_counts, output.count),
             };
-        let most = self.board.capacity() / size / 64 * 64;
+        let most = self.board.capacity() / (size - 1) / 64 * 64;
         let stride = if longest < 64 { longest } else { longest.next_multiple_of(64).min(most) };
-        let span = size * stride;
+        let span = (size - 1) * stride;
+        // By distance, so that of two ranks each writes the lines that it has just read.
+        let position =
+            |from: usize, to: usize| stride * (to + size * usize::from(to < from) - from - 1);
         for offset in offsets(longest, stride) {
             let mut mine = 0..0;
             if kind != OpKind::Scatter || me == root {
@@ -243,19 +253,22 @@ impl Running<'_, '_> {
                         mine = part;
                     } else {
                         // SAFETY: see above.
-                        unsafe { put(self.board.outbox(span).add(rank * stride), input, part) };
+                        unsafe {
+                            put(self.board.outbox(span).add(position(me, rank)), input, part)
+                        };
                     }
                 }
             }
             self.exchange()?;
             if kind == OpKind::ReduceScatter {
-                self.combine((span, me * stride), mine, output.ptr.wrapping_add(offset), None);
+                let result = output.ptr.wrapping_add(offset);
+                self.combine(span, |rank| position(rank, me), mine, result, None);
                 continue;
             }
             let collect = |rank: usize, part: Range<usize>| {
                 let from = match rank == me {
                     true => input.ptr.wrapping_add(mine.start).cast_const(),
-                    false => self.board.posted_by(rank, span).wrapping_add(me * stride),
+                    false => self.board.posted_by(rank, span).wrapping_add(position(rank, me)),
                 };
                 // SAFETY: see above.
                 unsafe { take(from, output, window(in_bytes(part, output), offset, stride)) };

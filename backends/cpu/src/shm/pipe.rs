@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::protocol::{Cursor, Record};
 use super::segment::{PipeView, Segment};
 use crate::net::Lane;
+use crate::wait::Waiter;
 
 #[derive(Debug)]
 pub(crate) struct Pipe {
@@ -36,11 +37,50 @@ impl Pipe {
     /// Writes as much of `head` and then `body` as one record holds, and says how much.
     #[inline]
     pub(crate) fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
-        let segment = &*self.segment;
         let wanted = head.len() + body.len();
-        let Some(record) = self.writer.reserve(segment.credit(self.outward), wanted) else {
-            return 0;
-        };
+        let record = self.writer.reserve(self.segment.credit(self.outward), wanted);
+        record.map_or(0, |record| self.fill(record, head, body))
+    }
+
+    /// Writes all of `head` and `body` as one record if it can, and otherwise nothing.
+    #[inline]
+    pub(crate) fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let total = head.len() + body.len();
+        match self.writer.reserve(self.segment.credit(self.outward), total) {
+            Some(record) if record.len == total => self.fill(record, head, body) == total,
+            _ => false,
+        }
+    }
+
+    /// Reads the next record if it comes at once, and is `head` and then a body that fills `into`.
+    #[inline]
+    pub(crate) fn read_whole<const N: usize>(
+        &mut self,
+        head: &[u8; N],
+        into: &mut [u8],
+        waiter: &Waiter<'_>,
+    ) -> bool {
+        if self.reading.is_some() {
+            return false;
+        }
+        let stamp = self.segment.cell_stamp(self.inward, self.reader.cell());
+        let next = waiter.glance(|| self.reader.peek(stamp));
+        let Some(record) = next.filter(|record| record.len == N + into.len()) else { return false };
+        let from = self.segment.contents(self.inward, record);
+        // SAFETY: the record is ours until it is released, and as long as both parts.
+        unsafe {
+            if from.cast::<[u8; N]>().read() != *head {
+                return false;
+            }
+            into.as_mut_ptr().copy_from_nonoverlapping(from.add(N), into.len());
+        }
+        self.release(record);
+        true
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, record: Record, head: &[u8], body: &[u8]) -> usize {
+        let segment = &*self.segment;
         let (to, of_head) = (segment.contents(self.outward, record), head.len().min(record.len));
         // SAFETY: the record is ours until it is committed, and no longer than head and body.
         unsafe {
@@ -49,7 +89,20 @@ impl Pipe {
         }
         self.writer.commit(segment.cell_stamp(self.outward, record.cell), record);
         segment.bell_of(self.peer).ring();
+        if record.bulk.is_some() && record.len == head.len() + body.len() {
+            self.claim_lines(record);
+        }
         record.len
+    }
+
+    /// Takes the next message's cache lines from the reader, while it is busy with `last`. That
+    /// halves the next message's latency. A prefetch does not do it.
+    fn claim_lines(&mut self, last: Record) {
+        for offset in self.writer.upcoming_lines() {
+            let line = self.segment.contents(self.outward, Record { bulk: Some(offset), ..last });
+            // SAFETY: the line lies in the ring, and the reader has given it back.
+            unsafe { line.write_volatile(0) };
+        }
     }
 
     /// Reads what one record has for `into`, and says how much.
@@ -69,9 +122,15 @@ impl Pipe {
         if done + len < record.len {
             self.reading = Some((record, done + len));
         } else {
-            self.reader.release(segment.credit(self.inward), record);
-            segment.bell_of(self.peer).ring();
+            self.release(record);
         }
         len
+    }
+
+    #[inline]
+    fn release(&mut self, record: Record) {
+        if self.reader.release(self.segment.credit(self.inward), record) {
+            self.segment.bell_of(self.peer).ring();
+        }
     }
 }

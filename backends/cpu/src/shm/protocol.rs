@@ -107,25 +107,6 @@ impl Rounds {
     }
 }
 
-/// Tells ranks that read each other's buffers in place that one has taken its buffer back.
-#[derive(Debug, Default)]
-#[repr(C, align(128))]
-pub(crate) struct Withdrawal(AtomicU32);
-
-impl Withdrawal {
-    /// Call this before a failed call returns, and its caller changes the buffer.
-    pub(crate) fn announce(&self) {
-        self.0.store(1, Relaxed);
-        fence(SeqCst);
-    }
-
-    /// Whether anything read from the others' buffers before this call may have been changed.
-    pub(crate) fn has_happened(&self) -> bool {
-        fence(SeqCst);
-        self.0.load(Relaxed) != 0
-    }
-}
-
 /// A record of up to this many bytes lies in its cell, in one cache line with the stamp.
 pub(crate) const INLINE_BYTES: usize = 56;
 const LINE: usize = 64;
@@ -161,13 +142,15 @@ pub(crate) struct Cursor {
     shape: PipeShape,
     records: u64,
     bulk: u64,
-    /// For the writer: the reader's position when it last looked.
+    /// The reader's position as the writer last saw it, or as the reader last told it.
     known: (u64, u64),
+    /// How far [`upcoming_lines`](Self::upcoming_lines) has come.
+    named: u64,
 }
 
 impl Cursor {
     pub(crate) fn new(shape: PipeShape) -> Self {
-        Self { shape, records: 0, bulk: 0, known: (0, 0) }
+        Self { shape, records: 0, bulk: 0, known: (0, 0), named: 0 }
     }
 
     #[inline]
@@ -216,6 +199,16 @@ impl Cursor {
         Some(record)
     }
 
+    /// The offsets of the cache lines in the bulk ring that are free and that the next record
+    /// may cover. Each is named once.
+    #[inline]
+    pub(crate) fn upcoming_lines(&mut self) -> impl Iterator<Item = usize> + use<> {
+        let (ring, from) = (self.shape.bulk_bytes, self.named.max(self.bulk));
+        let free_until = self.known.1.wrapping_add(ring as u64);
+        self.named = (self.bulk + ring as u64 / 4).min(free_until).max(from);
+        (from..self.named).step_by(LINE).map(move |position| position as usize & (ring - 1))
+    }
+
     /// Hands a filled record to the reader, whose bell must then be rung.
     #[inline]
     pub(crate) fn commit(&mut self, stamp: &Stamp, record: Record) {
@@ -232,11 +225,19 @@ impl Cursor {
         (word >> 32 == (self.records + 1) & u64::from(u32::MAX)).then(|| self.record(len))
     }
 
-    /// Gives a record's room back to the writer, whose bell must then be rung.
+    /// Is done with a record, and says whether the writer's bell must be rung.
+    ///
+    /// Room goes back a quarter of the pipe at a time, which leaves enough for any record.
     #[inline]
-    pub(crate) fn release(&mut self, credit: &Credit, record: Record) {
+    pub(crate) fn release(&mut self, credit: &Credit, record: Record) -> bool {
         self.advance(record);
-        credit.bulk.store(self.bulk, Release);
-        credit.records.store(self.records, Release);
+        let is_due = self.records - self.known.0 >= self.shape.cells as u64 / 4
+            || self.bulk - self.known.1 >= self.shape.bulk_bytes as u64 / 4;
+        if is_due {
+            self.known = (self.records, self.bulk);
+            credit.bulk.store(self.bulk, Release);
+            credit.records.store(self.records, Release);
+        }
+        is_due
     }
 }

@@ -5,7 +5,7 @@
 
 use memmap2::MmapRaw;
 
-use super::protocol::{Bell, Credit, PipeShape, Rounds, Stamp, Withdrawal};
+use super::protocol::{Bell, Credit, PipeShape, Rounds, Stamp};
 use crate::net::Lane;
 
 const PAGE: usize = 4096;
@@ -36,7 +36,7 @@ impl Layout {
         let slot_stride = (SLOT_HEADER + slot_bytes).next_multiple_of(128) | 128;
         let share = ((2 << 20) / ranks).max(16 << 10).min(2 * chunk_bytes).max(256);
         let pipe = PipeShape { cells: 128, bulk_bytes: 1 << share.ilog2() };
-        let slots_at = ((2 + ranks) * size_of::<Bell>()).next_multiple_of(PAGE);
+        let slots_at = ((1 + ranks) * size_of::<Bell>()).next_multiple_of(PAGE);
         let pipes_at = (slots_at + slots * slot_stride).next_multiple_of(PAGE);
         let pipe_stride = size_of::<Credit>() + pipe.cells * CELL + pipe.bulk_bytes;
         Self { ranks, slot_bytes, pipe, slots_at, slot_stride, pipes_at, pipe_stride }
@@ -93,14 +93,10 @@ impl Segment {
         self.atomic(0)
     }
 
-    pub(super) fn withdrawal(&self) -> &Withdrawal {
-        self.atomic(size_of::<Bell>())
-    }
-
     /// Where the rank with index `local` sleeps until a pipe or socket of its own moves.
     #[inline]
     pub(super) fn bell_of(&self, local: usize) -> &Bell {
-        self.atomic((2 + local) * size_of::<Bell>())
+        self.atomic((1 + local) * size_of::<Bell>())
     }
 
     #[inline]

@@ -1,27 +1,35 @@
-//! All-reduce on buffers that all ranks can read where they lie.
+//! All-reduce on buffers that all ranks can reach where they lie.
 //!
-//! A rank only ever writes its own buffer. If it wrote the others', a rank that had been paused
-//! could change a buffer whose call has long since timed out.
+//! Ranks write each other's buffers, and one that was paused may do so long after the owner's call
+//! has timed out. So a rank whose call fails first swaps the pages for private ones. Pages that
+//! also hold bytes outside the call cannot be swapped, and go through the slots.
 #![allow(unsafe_code)]
 
-use std::ops::{Deref, DerefMut};
+use std::alloc::{Layout, handle_alloc_error};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Weak};
 
 use dist_core::OpKind;
 use dist_core::backend::{Op, SharedMemory};
 use memmap2::MmapRaw;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use super::Board;
-use super::collectives::{Running, take, window};
+use super::collectives::{Running, window};
 use crate::config::Tuning;
 use crate::reduce::{Job, Stage};
-use crate::wait::{Poll, Stop};
+use crate::wait::Stop;
+
+/// A piece of the result is still in the nearest cache when it is copied to the other ranks.
+const PIECE: usize = 8 << 10;
 
 /// All ranks' buffers of one allocation, `stride` apart.
 #[derive(Debug)]
 struct Region {
     map: MmapRaw,
     id: u64,
+    /// The length of a buffer.
+    len: usize,
     stride: usize,
 }
 
@@ -30,7 +38,38 @@ struct Region {
 struct OwnPart {
     region: Arc<Region>,
     rank: usize,
-    len: usize,
+}
+
+/// Where the buffer of a call lies in each rank's part of a region.
+struct Place {
+    region: Arc<Region>,
+    offset: usize,
+    /// The pages of the part that hold nothing else. There is at least one.
+    pages: Range<usize>,
+}
+
+impl Place {
+    fn pages_in_buffer(&self, bytes: usize) -> Range<usize> {
+        self.pages.start - self.offset..(self.pages.end - self.offset).min(bytes)
+    }
+
+    /// Gives `rank`, which is this one, zeroed pages that no other rank can reach.
+    #[cold]
+    fn withdraw(&self, rank: usize) {
+        let start = self.region.part(rank).wrapping_add(self.pages.start).cast();
+        let (len, access) = (self.pages.len(), ProtFlags::READ | ProtFlags::WRITE);
+        let kind = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: the pages lie in the region's mapping, and hold only the call's own buffer.
+        if unsafe { mmap_anonymous(start, len, access, kind) }.is_err() {
+            // The buffer may now be unmapped, so this cannot be less than a failed allocation.
+            handle_alloc_error(Layout::array::<u8>(len).unwrap_or(Layout::new::<u8>()));
+        }
+    }
+}
+
+fn page_size() -> usize {
+    // SAFETY: this only reads a constant of the system.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 impl Region {
@@ -43,16 +82,16 @@ impl Deref for OwnPart {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the part lies in the mapping, and no other rank writes it.
-        unsafe { std::slice::from_raw_parts(self.region.part(self.rank), self.len) }
+        // SAFETY: the part lies in the mapping, and other ranks reach a range of it only during a
+        // call that borrows that range exclusively.
+        unsafe { std::slice::from_raw_parts(self.region.part(self.rank), self.region.len) }
     }
 }
 
 impl DerefMut for OwnPart {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above. Others read it only during a call that borrows it, or else throw
-        // away what they read.
-        unsafe { std::slice::from_raw_parts_mut(self.region.part(self.rank), self.len) }
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.region.part(self.rank), self.region.len) }
     }
 }
 
@@ -72,12 +111,16 @@ impl Regions {
         self.ever > 0 && op.kind == OpKind::AllReduce && op.input.bytes() >= tuning.zero_copy_bytes
     }
 
-    /// The region in which `op` works in place, and the offset into `rank`'s part.
-    fn find(&self, op: &Op<'_>, rank: usize) -> Option<(Arc<Region>, usize)> {
+    /// Where in `rank`'s part of a region `op` works in place.
+    fn find(&self, op: &Op<'_>, rank: usize) -> Option<Place> {
         self.live.iter().filter_map(Weak::upgrade).find_map(|region| {
             let offset = op.input.ptr.addr().checked_sub(region.part(rank).addr())?;
-            let inside = offset + op.input.bytes() <= region.stride;
-            (inside && op.input.ptr == op.output.ptr).then_some((region, offset))
+            let end = Some(offset + op.input.bytes()).filter(|&end| end <= region.len)?;
+            // What follows a buffer in its last page is nobody's.
+            let end = if end == region.len { region.stride } else { end - end % page_size() };
+            let pages = offset.next_multiple_of(page_size())..end;
+            let fits = op.input.ptr == op.output.ptr && !pages.is_empty();
+            fits.then_some(Place { region, offset, pages })
         })
     }
 }
@@ -85,7 +128,7 @@ impl Regions {
 impl Board {
     /// The size of a mapping that holds a buffer of `len` bytes for each rank.
     pub(crate) fn region_bytes(&self, len: usize) -> usize {
-        self.size() * len.next_multiple_of(4096)
+        self.size() * len.next_multiple_of(page_size())
     }
 
     /// Makes `map`, of [`region_bytes`](Self::region_bytes), a region, and returns this rank's part.
@@ -93,68 +136,72 @@ impl Board {
         assert_eq!(map.len(), self.region_bytes(len));
         self.regions.ever += 1;
         let region =
-            Arc::new(Region { stride: map.len() / self.size(), id: self.regions.ever, map });
+            Arc::new(Region { stride: map.len() / self.size(), id: self.regions.ever, len, map });
         self.regions.live.retain(|region| region.strong_count() > 0);
         self.regions.live.push(Arc::downgrade(&region));
-        Box::new(OwnPart { region, rank: self.rank(), len })
+        Box::new(OwnPart { region, rank: self.rank() })
     }
 }
 
 impl Running<'_, '_> {
     /// Runs the all-reduce if every rank passed the same range of the same region.
     pub(super) fn reduce_where_it_lies(&mut self) -> Result<bool, Stop> {
-        let outcome = self.agree_on_region().and_then(|found| match found {
-            Some((region, offset)) => self.reduce_in(&region, offset).map(|()| true),
-            None => Ok(false),
-        });
-        outcome.inspect_err(|_| self.board.segment.withdrawal().announce())
-    }
-
-    fn agree_on_region(&mut self) -> Result<Option<(Arc<Region>, usize)>, Stop> {
-        type Place = [u64; 2];
         let found = self.board.regions.find(self.op, self.board.rank());
-        let place = found.as_ref().map_or([0, 0], |(region, offset)| [region.id, *offset as u64]);
-        // SAFETY: the outbox is this rank's, aligned, and has room for a place.
-        unsafe { self.board.outbox(size_of::<Place>()).cast::<Place>().write(place) };
-        self.exchange()?;
-        let agreed = self.board.others().all(|rank| {
-            // SAFETY: the round is complete, and that rank has written its place as above.
-            unsafe {
-                self.board.posted_by(rank, size_of::<Place>()).cast::<Place>().read() == place
-            }
+        let agreed = self.agree_on(found.as_ref());
+        let Some(place) = found else { return agreed.map(|_| false) };
+        let reduced = agreed.and_then(|agreed| match agreed {
+            true => self.reduce_pages(&place).map(|()| true),
+            false => Ok(false),
         });
-        Ok(found.filter(|_| agreed))
+        if !reduced.inspect_err(|_| place.withdraw(self.board.rank()))? {
+            return Ok(false);
+        }
+        let (buffer, width) = (self.op.output, self.op.output.dtype.size());
+        let Range { start, end } = place.pages_in_buffer(buffer.bytes());
+        for edge in [0..start, end..buffer.bytes()].into_iter().filter(|edge| !edge.is_empty()) {
+            let part = buffer.part(edge.start / width, edge.len() / width);
+            let mut op = *self.op;
+            (op.input, op.output) = (part, part);
+            Running { board: self.board, op: &op, waiter: self.waiter, ..*self }
+                .reduce_in_slots()?;
+        }
+        Ok(true)
     }
 
-    /// In each round a rank reduces its part of one chunk, and fetches the rest of the one before.
-    fn reduce_in(&mut self, region: &Region, offset: usize) -> Result<(), Stop> {
+    /// Whether all ranks have this place. From here on they may write its pages.
+    fn agree_on(&mut self, place: Option<&Place>) -> Result<bool, Stop> {
+        type Name = [u64; 2];
+        let name = place.map_or([0, 0], |place| [place.region.id, place.offset as u64]);
+        // SAFETY: the outbox is this rank's, aligned, and has room for a name.
+        unsafe { self.board.outbox(size_of::<Name>()).cast::<Name>().write(name) };
+        self.exchange()?;
+        Ok(self.board.others().all(|rank| {
+            // SAFETY: the round is complete, and that rank has written its name as above.
+            unsafe { self.board.posted_by(rank, size_of::<Name>()).cast::<Name>().read() == name }
+        }))
+    }
+
+    /// Each rank reduces its share of the pages, and writes the result to all buffers.
+    fn reduce_pages(&mut self, place: &Place) -> Result<(), Stop> {
         let (me, size, buffer) = (self.board.rank(), self.board.size(), self.op.output);
-        let bytes = buffer.bytes();
-        let stride = self.board.capacity().min(bytes.div_ceil(size).next_multiple_of(64)).max(64);
-        let part =
-            |chunk: usize, rank: usize| window(0..bytes, (chunk * size + rank) * stride, stride);
-        let of = |rank: usize, at: usize| region.part(rank).wrapping_add(offset + at);
-        for chunk in 0..=bytes.div_ceil(size * stride) {
-            let mine = part(chunk, me);
+        let pages = place.pages_in_buffer(buffer.bytes());
+        let share = pages.len().div_ceil(size).next_multiple_of(128);
+        let mine = window(pages, me * share, share);
+        for start in mine.clone().step_by(PIECE) {
+            let len = PIECE.min(mine.end - start);
+            let of = |rank: usize| place.region.part(rank).wrapping_add(place.offset + start);
             for (rank, source) in self.board.sources.iter_mut().enumerate() {
-                *source = of(rank, mine.start);
+                *source = of(rank);
             }
-            let (result, count) = (of(me, mine.start), mine.len() / buffer.dtype.size());
-            let job = Job { sources: &self.board.sources, result, copy: None, count };
-            // SAFETY: every part has this range, and until the next round no rank writes it but
-            // this one, in its own buffer.
-            unsafe { self.reducer.run(job, Stage::ONLY) };
-            for rank in self.board.others().filter(|_| chunk > 0) {
-                let theirs = part(chunk - 1, rank);
-                // SAFETY: in the last round, `rank` finished this range, and its reads of ours.
-                unsafe { take(of(rank, theirs.start), buffer, theirs) };
+            let mut others = self.board.others().map(of);
+            let (sources, count) = (&self.board.sources, len / buffer.dtype.size());
+            // SAFETY: every part has this range, and until the next round only this rank uses it.
+            unsafe {
+                let job = Job { sources, result: of(me), copy: others.next(), count };
+                self.reducer.run(job, Stage::ONLY);
+                others.for_each(|to| to.copy_from_nonoverlapping(of(me), len));
             }
-            self.exchange()?;
         }
-        if self.board.segment.withdrawal().has_happened() {
-            // The rank that gave up is about to say why.
-            self.waiter.until(self.board.segment.board_bell(), |_| Ok(Poll::Stuck))?;
-        }
-        Ok(())
+        self.exchange()
     }
 }

@@ -2,7 +2,7 @@
 
 use dist_core::{BufMut, DType, Group, ReduceOp, Result};
 
-use crate::{Layout, ranks_with};
+use crate::{Layout, ranks_with, set};
 
 fn sum_is_right(group: &Group, values: &mut [u32]) -> Result<bool> {
     let (rank, size) = (group.rank() as u32, group.size() as u32);
@@ -24,6 +24,26 @@ fn several_chunks_at_the_default_settings() {
             assert!(sum_is_right(group, &mut shared[16..])?);
             // Ranks that pass different ranges still get the right sum, by staging.
             assert!(sum_is_right(group, &mut shared[group.rank()..][..len])?);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn any_range_of_a_shared_buffer_is_reduced_and_the_rest_left_alone() {
+    const LEN: usize = 50_003;
+    let any_size = |_, options: &mut _| set(options, "cpu.zero_copy_bytes", 0);
+    for size in [2, 3, 5] {
+        ranks_with(size, Layout::Shm, any_size).run(|group| {
+            let mut shared = group.alloc_shared::<u32>(LEN)?;
+            let ends = [0, 1, 1024, 16_383, 16_384, 32_769, LEN - 1, LEN];
+            for (start, end) in ends.iter().flat_map(|&start| ends.map(|end| (start, end))) {
+                let range = start.min(end)..end;
+                shared.fill(7);
+                assert!(sum_is_right(group, &mut shared[range.clone()])?, "{range:?}");
+                let mut outside = shared[..range.start].iter().chain(&shared[end..]);
+                assert!(outside.all(|&value| value == 7), "{range:?}");
+            }
             Ok(())
         });
     }
