@@ -1,11 +1,8 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bench;
-mod bench_startup;
 mod chaos;
 mod gpu_check;
-mod rpc_bench;
-mod store_scaling;
 
 use std::process::ExitCode;
 
@@ -25,21 +22,21 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
-    BenchStartup(bench_startup::Args),
-    GpuCheck(gpu_check::Args),
-    RpcBench(rpc_bench::Args),
+    BenchRpc(bench::rpc::Args),
+    BenchStartup(bench::startup::Args),
+    BenchStore(bench::store::Args),
     Chaos(chaos::Args),
-    StoreScaling(store_scaling::Args),
+    GpuCheck(gpu_check::Args),
 }
 
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
-        Command::BenchStartup(args) => bench_startup::run(args),
-        Command::GpuCheck(args) => gpu_check::run(args),
-        Command::RpcBench(args) => rpc_bench::run(args),
+        Command::BenchRpc(args) => bench::rpc::run(args),
+        Command::BenchStartup(args) => bench::startup::run(args),
+        Command::BenchStore(args) => bench::store::run(args),
         Command::Chaos(args) => chaos::run(args),
-        Command::StoreScaling(args) => store_scaling::run(args),
+        Command::GpuCheck(args) => gpu_check::run(args),
     }
 }
 

@@ -142,7 +142,14 @@ impl<'a> Case<'a> {
     fn batch(&mut self, calls: usize) -> Result<f64> {
         self.group.barrier()?;
         let started = Instant::now();
-        self.repeat(calls)?;
+        if self.args.rewrite {
+            for _ in 0..calls {
+                self.input.fill(0);
+                self.repeat(1)?;
+            }
+        } else {
+            self.repeat(calls)?;
+        }
         let mut seconds = [started.elapsed().as_secs_f64()];
         self.group.all_reduce(&mut seconds, ReduceOp::Max)?;
         Ok(seconds[0])

@@ -55,6 +55,9 @@ pub(crate) struct Args {
     /// Use buffers that already live in shared memory
     #[arg(long)]
     shared_buffers: bool,
+    /// Zero the input before every timed call, as a program that computes it would write it
+    #[arg(long)]
+    rewrite: bool,
     /// Print a line of JSON for each operation and size
     #[arg(long)]
     json: bool,

@@ -1,4 +1,4 @@
-//! `cargo xtask rpc-bench`: our RPC beside PyTorch's, interleaved and repeated.
+//! `cargo xtask bench-rpc`: our RPC beside PyTorch's, interleaved and repeated.
 
 mod echo;
 
@@ -7,8 +7,8 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
+use super::median;
 use crate::Outcome;
-use crate::bench::median;
 
 const SIZES: [usize; 3] = [0, 1 << 10, 1 << 20];
 const WINDOW: usize = 64;
@@ -18,7 +18,7 @@ const WINDOW: usize = 64;
 /// Fails if a small call's round trip is over half of PyTorch's, if small pipelined calls are
 /// under 20 times as many, or if 1 MiB is slower.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo xtask rpc-bench --repeats 5")]
+#[command(after_help = "Example:\n  cargo xtask bench-rpc --repeats 5")]
 pub(crate) struct Args {
     /// How often each contender runs; a cell shows its median
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -56,7 +56,7 @@ pub(crate) fn run(args: Args) -> Outcome {
         return echo::run(side, seconds);
     }
     let mut ours = Command::new(optimised_self()?);
-    ours.args(["rpc-bench", "--side", "caller"]);
+    ours.args(["bench-rpc", "--side", "caller"]);
     let mut field = vec![ours];
     let has_torch = Command::new("python3").args(["-c", "import torch.distributed.rpc"]).output();
     if has_torch.is_ok_and(|output| output.status.success()) {

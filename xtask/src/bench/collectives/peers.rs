@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Setup, Transport};
+use super::cases::{Case, Transport, Variant};
 
 /// Keeps large buffers on the heap, in huge pages. Every contender gets it.
 const MALLOC: &str =
@@ -17,17 +17,21 @@ const LONG_TCP: &str = "--mca btl_tcp_eager_limit 1048576 --mca btl_tcp_max_send
 const RING: &str = "--mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm 5 \
                     --mca coll_tuned_allreduce_algorithm_segmentsize 262144";
 
-/// A program that takes `--ops`, `--sizes` and `--seconds`, and prints lines of JSON.
+/// A program that takes `--sizes` and `--seconds`, and prints lines of JSON.
 pub(super) struct Contender {
     pub(super) name: String,
+    pub(super) most_rounds: u16,
     words: Vec<OsString>,
 }
 
 impl Contender {
-    fn new(name: impl Into<String>, program: &Path, flags: &str, last: Option<&Path>) -> Self {
-        let words =
-            [program.into()].into_iter().chain(flags.split_whitespace().map(OsString::from));
-        Self { name: name.into(), words: words.chain(last.map(OsString::from)).collect() }
+    fn new(name: impl Into<String>, program: &Path, flags: &str) -> Self {
+        Self { name: name.into(), most_rounds: u16::MAX, words: vec![program.into()] }.with(flags)
+    }
+
+    fn with(mut self, flags: &str) -> Self {
+        self.words.extend(flags.split_whitespace().map(OsString::from));
+        self
     }
 
     pub(super) fn command(&self) -> Command {
@@ -41,10 +45,15 @@ impl Contender {
     }
 }
 
-pub(super) fn ours(distctl: &Path, setup: Setup, more_flags: &str) -> Contender {
-    let Setup { ranks, transport } = setup;
-    let flags = format!("bench --json -n {ranks} --transport {transport} {more_flags}");
-    Contender::new(format!("dist {more_flags}").trim(), distctl, &flags, None)
+/// The plain way, and then the case's variants.
+pub(super) fn ours(distctl: &Path, case: &Case<'_>) -> impl Iterator<Item = Contender> {
+    let transport = if case.transport == Transport::Shm { "shm" } else { "tcp" };
+    let flags =
+        format!("bench --json -n {} --transport {transport} --ops {}", case.ranks, case.ops);
+    let plain = Contender::new("dist", distctl, &flags);
+    [plain].into_iter().chain(case.variants.iter().map(move |variant| {
+        Contender::new(format!("dist, {}", variant.label()), distctl, &flags).with(variant.flags())
+    }))
 }
 
 enum Kind {
@@ -119,16 +128,14 @@ fn identify_mpi(launcher: &Path) -> Option<(String, Kind)> {
 }
 
 impl Peer {
-    /// The settings worth trying for `op`; which of them is fastest depends on the size.
-    pub(super) fn contenders(&self, setup: Setup, op: &str, cores: usize) -> Vec<Contender> {
-        let (Setup { ranks, transport }, is_crowded) = (setup, setup.ranks > cores);
+    /// The settings worth trying; which of them is fastest depends on the size.
+    pub(super) fn contenders(&self, case: &Case<'_>, cores: usize) -> Vec<Contender> {
+        let (Case { ranks, transport, ops, .. }, is_crowded) = (*case, case.ranks > cores);
         let entry = |label: &str, flags: String| {
-            Contender::new(
-                format!("{} {label}", self.name).trim(),
-                &self.launcher,
-                &flags,
-                Some(&self.program),
-            )
+            let name = format!("{} {label}", self.name);
+            let mut contender = Contender::new(name.trim(), &self.launcher, &flags);
+            contender.words.push(self.program.clone().into());
+            contender.with("--ops").with(ops)
         };
         match self.kind {
             // MPICH never yields, so it would only waste time when crowded.
@@ -136,11 +143,16 @@ impl Peer {
             Kind::Mpich => {
                 vec![entry("", format!("-n {ranks} -bind-to core -genv UCX_TLS self,sm"))]
             }
+            Kind::Gloo if case.rewrite => Vec::new(),
             Kind::Gloo => {
-                let mut gloo = entry("", "-b 0 python3".to_owned());
-                gloo.words.extend(["--ranks".into(), ranks.to_string().into()]);
-                gloo.words.extend((!is_crowded).then(|| "--pin".into()));
-                vec![gloo]
+                let pin = if is_crowded { "" } else { "--pin" };
+                let mut gloo =
+                    entry("", "-b 0 python3".into()).with(&format!("--ranks {ranks} {pin}"));
+                if case.variants.contains(&Variant::Bf16) {
+                    gloo = gloo.with("--ops all_reduce,all_reduce_bf16");
+                }
+                // It takes seconds to start.
+                vec![Contender { most_rounds: 3, ..gloo }]
             }
             Kind::OpenMpi { major } => {
                 let placement = match is_crowded {
@@ -161,7 +173,7 @@ impl Peer {
                     (format!("{label}+ring"), format!("{flags} {RING}"))
                 };
                 let rings: Vec<_> =
-                    paths.iter().filter(|_| op == "all_reduce").map(ringed).collect();
+                    paths.iter().filter(|_| ops == "all_reduce").map(ringed).collect();
                 let plain = paths.drain(..).map(|(label, flags)| (label.to_owned(), flags));
                 let all = plain.chain(rings);
                 all.map(|(label, flags)| entry(&label, format!("-n {ranks} {placement} {flags}")))

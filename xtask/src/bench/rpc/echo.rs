@@ -10,9 +10,9 @@ use dist_core::auth::{Credentials, Token};
 use dist_rpc::{Bytes, Method, Role, Roles, Rpc};
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
 
+use super::median;
 use super::{Line, Op, SIZES, WINDOW};
 use crate::Outcome;
-use crate::bench::median;
 
 const ECHO: Method<Option<Bytes>, Option<Bytes>> = Method::new("echo");
 const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -34,7 +34,7 @@ pub(super) fn run(side: Side, time: Duration) -> Outcome {
     let server = TcpServer::bind("127.0.0.1", 0, &options)?;
     let port = server.local_addr().port();
     let mut callee = Command::new(env::current_exe()?);
-    callee.args(["rpc-bench", "--side", "callee"]).env("DIST_TOKEN", token.expose());
+    callee.args(["bench-rpc", "--side", "callee"]).env("DIST_TOKEN", token.expose());
     let mut callee = callee.env("MASTER_PORT", port.to_string()).spawn()?;
 
     let rpc = join(0, port, token)?;

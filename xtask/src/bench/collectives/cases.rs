@@ -1,0 +1,72 @@
+//! What is measured.
+
+use std::fmt;
+
+const SIZES: &str = "8,1024,16384,262144,4194304,67108864";
+const OTHERS: &str = "all_gather,reduce_scatter,broadcast,all_to_all,barrier,ping_pong";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transport {
+    Shm,
+    Tcp,
+}
+
+/// Another way to run ours.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Variant {
+    SharedBuffers,
+    Bf16,
+}
+
+impl Variant {
+    pub(super) fn label(self) -> &'static str {
+        if self == Self::Bf16 { "bf16" } else { "shared buffers" }
+    }
+
+    pub(super) fn flags(self) -> &'static str {
+        if self == Self::Bf16 { "--dtype bf16" } else { "--shared-buffers" }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Case<'a> {
+    pub(super) name: &'a str,
+    pub(super) transport: Transport,
+    pub(super) ranks: usize,
+    pub(super) ops: &'a str,
+    pub(super) sizes: &'a str,
+    pub(super) variants: &'a [Variant],
+    /// Every contender writes its input before each call.
+    pub(super) rewrite: bool,
+    /// Something else spins on every core.
+    pub(super) busy: bool,
+}
+
+const fn all_reduce(name: &str, transport: Transport, ranks: usize) -> Case<'_> {
+    let (ops, sizes) = ("all_reduce", SIZES);
+    Case { name, transport, ranks, ops, sizes, variants: &[], rewrite: false, busy: false }
+}
+
+pub(super) const CASES: [Case<'_>; 8] = {
+    use Transport::{Shm, Tcp};
+    use Variant::{Bf16, SharedBuffers};
+    [
+        Case { variants: &[SharedBuffers, Bf16], ..all_reduce("shm2", Shm, 2) },
+        Case { variants: &[SharedBuffers], rewrite: true, ..all_reduce("rewrite", Shm, 2) },
+        all_reduce("shm4", Shm, 4),
+        all_reduce("shm8", Shm, 8),
+        all_reduce("tcp2", Tcp, 2),
+        Case { sizes: "8", busy: true, ..all_reduce("busy", Shm, 4) },
+        Case { ops: OTHERS, ..all_reduce("others-shm", Shm, 2) },
+        Case { ops: OTHERS, ..all_reduce("others-tcp", Tcp, 2) },
+    ]
+};
+
+impl fmt::Display for Case<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let transport = if self.transport == Transport::Shm { "shared memory" } else { "TCP" };
+        let rewrite = if self.rewrite { ", input rewritten" } else { "" };
+        let busy = if self.busy { ", beside busy cores" } else { "" };
+        write!(f, "{transport}, {} ranks{rewrite}{busy}", self.ranks)
+    }
+}
