@@ -67,8 +67,8 @@ impl Attempt<'_> {
             allowed: Vec::new(),
             outcome: Outcome::default(),
         };
-        let mut relay = Relay::new(self.launch.nproc);
-        for local_rank in 0..self.launch.nproc {
+        let mut relay = Relay::new(self.launch.nproc_per_node);
+        for local_rank in 0..self.launch.nproc_per_node {
             self.start(command(local_rank), local_rank, &mut workers, &mut relay)?;
         }
         let relaying = relay.start()?;
@@ -141,7 +141,7 @@ impl Attempt<'_> {
             ("GROUP_RANK", cluster.node_rank),
             ("WORLD_SIZE", share.world_size),
             ("ROLE_WORLD_SIZE", share.world_size),
-            ("LOCAL_WORLD_SIZE", self.launch.nproc),
+            ("LOCAL_WORLD_SIZE", self.launch.nproc_per_node),
             ("GROUP_WORLD_SIZE", cluster.nnodes()),
             ("MASTER_PORT", cluster.master.port.into()),
             ("TORCHELASTIC_RESTART_COUNT", self.number),
@@ -162,7 +162,7 @@ impl Attempt<'_> {
         let unless_set = [
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", true),
             ("PYTHONUNBUFFERED", true),
-            ("OMP_NUM_THREADS", self.launch.nproc > 1),
+            ("OMP_NUM_THREADS", self.launch.nproc_per_node > 1),
         ];
         for (name, _) in unless_set.into_iter().filter(|(_, wanted)| *wanted) {
             if std::env::var_os(name).is_none() && !command.get_envs().any(|(set, _)| set == name) {

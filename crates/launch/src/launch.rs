@@ -25,7 +25,7 @@ const DEFAULT_JOB: &str = "distctl-run";
 #[non_exhaustive]
 pub struct Launch {
     /// The number of ranks on this node, at most 4096.
-    pub nproc: usize,
+    pub nproc_per_node: usize,
     /// The job's other nodes, if it has any.
     pub nodes: Nodes,
     /// How many times a failed job is started again. It must be the same on every node.
@@ -50,10 +50,10 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// `nproc` ranks, on this node alone.
-    pub fn new(nproc: usize) -> Self {
+    /// `nproc_per_node` ranks, on this node alone.
+    pub fn new(nproc_per_node: usize) -> Self {
         Self {
-            nproc,
+            nproc_per_node,
             nodes: Nodes::default(),
             max_restarts: 0,
             max_failures: 0,
@@ -77,7 +77,7 @@ impl Launch {
         let _catcher = self.forward_signals.then(catcher).transpose()?;
         let abandoned = |signal: Signal| Outcome {
             signal: Some(signal.as_raw()),
-            stopped: self.nproc,
+            stopped: self.nproc_per_node,
             ..Outcome::default()
         };
         let cluster = match events.unless_signalled(|| Cluster::join(joining))? {
@@ -104,7 +104,7 @@ impl Launch {
     }
 
     fn joining(&self) -> Result<Joining> {
-        match self.nproc {
+        match self.nproc_per_node {
             0 => return Err(config_error("a node needs at least one rank")),
             nproc if nproc > MOST_LOCAL_RANKS => {
                 let message =
@@ -135,7 +135,7 @@ impl Launch {
             client,
             server,
             host: settings.get("host_name").map_or_else(host_name, str::to_owned),
-            nproc: self.nproc,
+            nproc: self.nproc_per_node,
             max_restarts: self.max_restarts,
             grace: self.grace,
         })

@@ -16,10 +16,10 @@ const WORKER_VARIABLES: &[&str] =
 #[non_exhaustive]
 pub struct Nodes {
     /// How many there are.
-    pub count: Option<usize>,
+    pub nnodes: Option<usize>,
     /// This node's index.
-    pub rank: Option<usize>,
-    /// Ignore `rank`: the node at the master's address is node 0, and the others are numbered
+    pub node_rank: Option<usize>,
+    /// Ignore `node_rank`: the node at the master's address is node 0, and the others are numbered
     /// as they arrive.
     pub rank_on_arrival: bool,
     /// Node 0's address. A job on one node stays on loopback.
@@ -56,8 +56,8 @@ impl Nodes {
             return Ok(self);
         }
         if let Some(index) = env.number("JOB_COMPLETION_INDEX")? {
-            match self.count {
-                Some(2..) => self.rank = self.rank.or(Some(index)),
+            match self.nnodes {
+                Some(2..) => self.node_rank = self.node_rank.or(Some(index)),
                 None if self.master_addr.is_some() || env.get("MASTER_ADDR").is_some() => {
                     return Err(config_error(format!(
                         "JOB_COMPLETION_INDEX={index} gives this node's rank, but Kubernetes does \
@@ -68,7 +68,7 @@ impl Nodes {
                 _ => {}
             }
         }
-        if self.count.is_some_and(|count| count > 1) {
+        if self.nnodes.is_some_and(|count| count > 1) {
             let exported = Identity::resolve(&env, settings, Some(0), Some(1))?;
             self.master_addr = self.master_addr.or(exported.master_addr);
             self.master_port = self.master_port.or(exported.master_port);
@@ -84,7 +84,8 @@ impl Nodes {
                  --ntasks-per-node=1 to srun, or have srun start the program itself"
             )));
         }
-        if let Some(count) = self.count.filter(|&count| count != tasks && self.rank.is_none()) {
+        if let Some(count) = self.nnodes.filter(|&count| count != tasks && self.node_rank.is_none())
+        {
             return Err(config_error(format!(
                 "--nnodes is {count}, but {tasks} launchers were started; leave --nnodes out, or \
                  pass --standalone to run a separate job on each node"
@@ -92,15 +93,15 @@ impl Nodes {
         }
         // Slurm's first host, which is the master, is its node 0 under any distribution.
         let slurm_node = task.node_rank.filter(|_| task.launcher == Some(Launcher::Slurm));
-        self.rank = self.rank.or(slurm_node).or(Some(task.rank));
-        self.count = self.count.or(Some(tasks));
-        self.job_id = self.job_id.take().or(task.job.clone());
+        self.node_rank = self.node_rank.or(slurm_node).or(Some(task.rank));
+        self.nnodes = self.nnodes.or(Some(tasks));
+        self.job_id = self.job_id.take().or(task.job_id.clone());
         Ok(())
     }
 
     pub(crate) fn position(&self) -> Result<Position> {
-        let count = self.count.unwrap_or(1);
-        let rank = self.rank.filter(|_| !self.rank_on_arrival);
+        let count = self.nnodes.unwrap_or(1);
+        let rank = self.node_rank.filter(|_| !self.rank_on_arrival);
         if !(1..=MAX_WORLD_SIZE).contains(&count) {
             return Err(config_error(format!(
                 "--nnodes is {count}; it must be 1 to {MAX_WORLD_SIZE}"

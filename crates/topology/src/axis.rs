@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub enum Axis {
     /// The ranks that hold the same position in each pipeline stage.
     #[serde(rename = "pp")]
-    Pipeline,
+    Pp,
     /// Attention's tensor parallelism: the ranks share tokens and split the heads.
     #[serde(rename = "attn.tp")]
     AttnTp,
@@ -47,7 +47,7 @@ pub enum Axis {
 impl Axis {
     /// Every axis.
     pub const ALL: &[Self] = &[
-        Self::Pipeline,
+        Self::Pp,
         Self::AttnTp,
         Self::AttnCp,
         Self::AttnDp,
@@ -69,7 +69,7 @@ impl Axis {
     /// Its name in messages, logs and JSON, such as `attn.tp`.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Pipeline => "pp",
+            Self::Pp => "pp",
             Self::AttnTp => "attn.tp",
             Self::AttnCp => "attn.cp",
             Self::AttnDp => "attn.dp",

@@ -20,7 +20,7 @@ pub struct Mapping {
     moe_tp: usize,
     moe_ep: usize,
     vision_tp: usize,
-    ranks_per_node: usize,
+    local_world_size: usize,
     base_device: usize,
     device_step: usize,
 }
@@ -65,7 +65,7 @@ impl Mapping {
             moe_tp,
             moe_ep: sizes.moe_ep.unwrap_or(1),
             vision_tp: sizes.vision_tp.unwrap_or(attn_tp),
-            ranks_per_node: world.divide(&[("nnodes", sizes.nnodes)], Rest::Taken)?,
+            local_world_size: world.divide(&[("nnodes", sizes.nnodes)], Rest::Taken)?,
             base_device: sizes.base_device.unwrap_or(0),
             device_step: sizes.device_step.unwrap_or(1),
         };
@@ -74,7 +74,7 @@ impl Mapping {
                 "device_step 0 puts every rank on one device; it must be at least 1".into(),
             ));
         }
-        if mapping.device_index(mapping.ranks_per_node - 1) == usize::MAX {
+        if mapping.device_index(mapping.local_world_size - 1) == usize::MAX {
             let Self { base_device, device_step, .. } = mapping;
             return Err(Error(format!(
                 "base_device {base_device} and device_step {device_step} overflow the device index"
@@ -89,8 +89,8 @@ impl Mapping {
     }
 
     /// How many ranks a node has.
-    pub fn ranks_per_node(&self) -> usize {
-        self.ranks_per_node
+    pub fn local_world_size(&self) -> usize {
+        self.local_world_size
     }
 
     /// How many ranks each group along `axis` has.
@@ -101,7 +101,7 @@ impl Mapping {
     /// All the sizes, with the defaults filled in.
     pub fn sizes(&self) -> Sizes {
         Sizes {
-            pp: Some(self.size(Axis::Pipeline)),
+            pp: Some(self.size(Axis::Pp)),
             attn_tp: Some(self.attn_tp),
             attn_cp: Some(self.attn_cp),
             attn_dp: Some(self.size(Axis::AttnDp)),
@@ -109,7 +109,7 @@ impl Mapping {
             moe_tp: Some(self.moe_tp),
             moe_ep: Some(self.moe_ep),
             vision_tp: Some(self.vision_tp),
-            nnodes: Some(self.world_size / self.ranks_per_node),
+            nnodes: Some(self.world_size / self.local_world_size),
             base_device: Some(self.base_device),
             device_step: Some(self.device_step),
         }
@@ -134,7 +134,7 @@ impl Mapping {
 
     /// What works but is probably slow: one line for each tp axis with a group across nodes.
     pub fn warnings(&self) -> Vec<String> {
-        let per_node = self.ranks_per_node;
+        let per_node = self.local_world_size;
         let crossing =
             Axis::TENSOR_PARALLEL.iter().filter(|&&axis| !per_node.is_multiple_of(self.size(axis)));
         let describe = |&axis: &Axis| {
@@ -163,7 +163,7 @@ impl Mapping {
         } = *self;
         // An axis steps over `stride` ranks at a time, within a block of `block` ranks.
         let (stride, block) = match axis {
-            Axis::Pipeline => (stage_size, world_size),
+            Axis::Pp => (stage_size, world_size),
             Axis::AttnTp => (1, attn_tp),
             Axis::AttnCp => (attn_tp, attn_tp * attn_cp),
             Axis::AttnDp => (attn_tp * attn_cp, stage_size),

@@ -21,7 +21,7 @@ impl Place {
         self.rank
     }
 
-    /// Its position in its group along `axis`. Along [`Axis::Pipeline`] that is its stage.
+    /// Its position in its group along `axis`. Along [`Axis::Pp`] that is its stage.
     pub fn coordinate(&self, axis: Axis) -> usize {
         self.mapping.span(axis).coordinate(self.rank)
     }
@@ -33,12 +33,12 @@ impl Place {
 
     /// The index of its node.
     pub fn node_rank(&self) -> usize {
-        self.rank / self.mapping.ranks_per_node()
+        self.rank / self.mapping.local_world_size()
     }
 
     /// Its position on its node.
     pub fn local_rank(&self) -> usize {
-        self.rank % self.mapping.ranks_per_node()
+        self.rank % self.mapping.local_world_size()
     }
 
     /// The device that it should use on its node.
@@ -48,17 +48,17 @@ impl Place {
 
     /// The stage that it receives activations from; none in the first.
     ///
-    /// A stage's number is also the peer's rank in the group along [`Axis::Pipeline`], which is
+    /// A stage's number is also the peer's rank in the group along [`Axis::Pp`], which is
     /// what that group's `send` and `recv` take.
     pub fn previous_stage(&self) -> Option<usize> {
-        self.coordinate(Axis::Pipeline).checked_sub(1)
+        self.coordinate(Axis::Pp).checked_sub(1)
     }
 
     /// The stage that it sends activations to; none in the last. See
     /// [`previous_stage`](Self::previous_stage).
     pub fn next_stage(&self) -> Option<usize> {
-        let next = self.coordinate(Axis::Pipeline) + 1;
-        (next < self.mapping.size(Axis::Pipeline)).then_some(next)
+        let next = self.coordinate(Axis::Pp) + 1;
+        (next < self.mapping.size(Axis::Pp)).then_some(next)
     }
 
     /// Its part of `count` heads, columns or experts that are split along `axis`.
@@ -71,12 +71,12 @@ impl Place {
 
     /// Its stage's share of a model's layers. The earliest stages take the remainder.
     pub fn layers(&self, layer_count: usize) -> Result<Range<usize>, Error> {
-        let stages = self.mapping.size(Axis::Pipeline);
+        let stages = self.mapping.size(Axis::Pp);
         if layer_count < stages {
             return Err(Error(format!(
                 "pp {stages} is more stages than the model's {layer_count} layers"
             )));
         }
-        Ok(self.share(Axis::Pipeline, layer_count))
+        Ok(self.share(Axis::Pp, layer_count))
     }
 }

@@ -83,7 +83,7 @@ impl Generator {
         let path = folder.join("tokenizer.json");
         let tokenizer = Tokenizer::from_file(&path).map_err(Error::from_boxed);
         let tokenizer = tokenizer.with_context(|| format!("cannot use {}", path.display()))?;
-        let chooser = engine.place().group(Axis::Pipeline).pop().filter(|&rank| rank > 0);
+        let chooser = engine.place().group(Axis::Pp).pop().filter(|&rank| rank > 0);
         Ok(Self { stage, tokenizer, steps: StepLeader::new(engine.world())?, chooser })
     }
 

@@ -96,7 +96,7 @@ impl Stage {
     pub fn load(folder: &Path, config: Config, engine: &Engine) -> Result<Self> {
         let (place, group) = (*engine.place(), engine.group(Axis::AttnTp)?.clone());
         let tp = TensorParallel { group, place, spent: Duration::ZERO };
-        let pipeline = engine.group(Axis::Pipeline)?.clone();
+        let pipeline = engine.group(Axis::Pp)?.clone();
         let weights = &mut Weights::open(&folder.join("model.safetensors"))?;
 
         let input = match place.previous_stage() {

@@ -172,7 +172,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     launch.output.tag_stderr = args.tee & 2 != 0;
     launch.output.log_dir = args.log_dir.clone();
 
-    let placements = if args.pin { placements(launch.nproc) } else { Vec::new() };
+    let placements = if args.pin { placements(launch.nproc_per_node) } else { Vec::new() };
     let outcome = launch.run(|local_rank| {
         let mut command = args.command(&env);
         if let Some(placement) = placements.get(local_rank) {
@@ -215,7 +215,7 @@ impl Args {
             }
             return nodes;
         }
-        (nodes.count, nodes.rank) = (self.nnodes, self.node_rank);
+        (nodes.nnodes, nodes.node_rank) = (self.nnodes, self.node_rank);
         (nodes.master_addr, nodes.master_port) = match self.rdzv_endpoint.clone() {
             Some(Endpoint { host, port }) => (Some(host), Some(port)),
             None => (self.master_addr.clone(), self.master_port),

@@ -25,7 +25,7 @@ pub(super) fn world(layout: &Layout) -> Result<String, Error> {
     let mut rows = vec![numbers("rank", false, &|rank| rank)];
     let mut band = RANKS_PER_BAND;
     if let Layout::Engine(mapping) = layout {
-        let per_node = mapping.ranks_per_node();
+        let per_node = mapping.local_world_size();
         rows.insert(0, numbers("node", true, &|rank| rank / per_node));
         rows.push(numbers("device", false, &|rank| mapping.device_index(rank % per_node)));
         if per_node < band {

@@ -150,7 +150,7 @@ impl Layout {
 
 /// The pipeline axis is shown only when there is a pipeline.
 fn axes(mapping: &Mapping) -> impl Iterator<Item = Axis> {
-    Axis::ALL.iter().copied().filter(|&axis| axis != Axis::Pipeline || mapping.size(axis) > 1)
+    Axis::ALL.iter().copied().filter(|&axis| axis != Axis::Pp || mapping.size(axis) > 1)
 }
 
 pub(crate) fn run(args: Args) -> Outcome {

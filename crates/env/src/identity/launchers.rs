@@ -71,7 +71,7 @@ pub(super) fn torchrun(env: &Environment) -> Result<Option<Identity>> {
     let names =
         ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"];
     Ok(Some(Identity {
-        job: env.get("TORCHELASTIC_RUN_ID").filter(|id| *id != "none").map(str::to_owned),
+        job_id: env.get("TORCHELASTIC_RUN_ID").filter(|id| *id != "none").map(str::to_owned),
         attempt: env.number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0),
         ..read_numbers(env, Launcher::Torchrun, names)?
     }))
@@ -91,7 +91,7 @@ pub(super) fn open_mpi(env: &Environment) -> Result<Option<Identity>> {
         return Ok(None);
     }
     Ok(Some(Identity {
-        job: env.get("PMIX_NAMESPACE").map(|namespace| format!("openmpi-{namespace}")),
+        job_id: env.get("PMIX_NAMESPACE").map(|namespace| format!("openmpi-{namespace}")),
         ..read_numbers(env, Launcher::OpenMpi, names)?
     }))
 }

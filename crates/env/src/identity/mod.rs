@@ -76,7 +76,7 @@ pub struct Identity {
     /// The hosts of a Slurm step, by node rank. Empty under other launchers.
     pub hosts: Vec<String>,
     /// The `job_id` setting, or the launcher's id of the job.
-    pub job: Option<String>,
+    pub job_id: Option<String>,
     /// How many times the launcher has restarted the job.
     pub attempt: usize,
     origins: Vec<(&'static str, &'static str)>,
@@ -124,7 +124,7 @@ impl Identity {
         };
         me.infer_layout();
         me.read_master(env)?;
-        me.job = settings.get("job_id").map(str::to_owned).or(me.job);
+        me.job_id = settings.get("job_id").map(str::to_owned).or(me.job_id);
         Ok(me)
     }
 
@@ -145,7 +145,7 @@ impl Identity {
             master_addr: None,
             master_port: None,
             hosts: Vec::new(),
-            job: None,
+            job_id: None,
             attempt: 0,
             origins: Vec::new(),
         }
@@ -194,7 +194,8 @@ impl Identity {
             let hash = |job: &String| {
                 job.bytes().fold(0usize, |sum, byte| (sum * 31 + usize::from(byte)) % 1_000_003)
             };
-            self.master_port = Some(self.job.as_ref().map(hash).map_or(DEFAULT_PORT, derived_port));
+            self.master_port =
+                Some(self.job_id.as_ref().map(hash).map_or(DEFAULT_PORT, derived_port));
         }
         Ok(())
     }

@@ -52,7 +52,7 @@ pub(super) fn step(env: &Environment) -> Result<Option<Identity>> {
     }
 
     if let Some(job) = env.number(first_set(&["SLURM_JOB_ID", "SLURM_JOBID"]))? {
-        me.job = Some(format!("slurm-{job}.{step}"));
+        me.job_id = Some(format!("slurm-{job}.{step}"));
         // The factor keeps the first steps of neighbouring jobs on different ports.
         me.master_port = Some(derived_port(job.wrapping_mul(97).wrapping_add(step)));
         me.origins.push(("master_port", "SLURM_JOB_ID and SLURM_STEP_ID"));

@@ -56,7 +56,10 @@ pub(crate) fn join(
     let mut meeting = Meeting {
         me,
         settings: &settings,
-        credentials: Credentials::new(me.job.as_deref().unwrap_or(DEFAULT_JOB), settings.token()),
+        credentials: Credentials::new(
+            me.job_id.as_deref().unwrap_or(DEFAULT_JOB),
+            settings.token(),
+        ),
         host: settings.get("host_name").map_or_else(dist_launch::host_name, str::to_owned),
         chosen_address: settings.get("advertise_addr").map(address::named).transpose()?,
         started: Instant::now(),

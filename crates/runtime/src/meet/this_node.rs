@@ -17,7 +17,7 @@ use crate::config_error;
 
 impl Meeting<'_> {
     pub(super) fn on_this_node(&mut self) -> Result<Met> {
-        let job = self.me.job.clone().unwrap_or_else(|| format!("mpich-{}", launcher_pid()));
+        let job = self.me.job_id.clone().unwrap_or_else(|| format!("mpich-{}", launcher_pid()));
         let name = format!("{}-{job}", dist_launch::host_name()).replace('/', "_");
         let file = FileStore::join(private_directory()?.join(name), self.settings.timeout())?;
 

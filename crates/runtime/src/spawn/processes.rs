@@ -170,7 +170,7 @@ impl Spawn {
         let payload = encode(&(config, payload))?;
         let mut mailboxes = Vec::new();
         let mut commands = Vec::new();
-        for _ in 0..self.launch.nproc {
+        for _ in 0..self.launch.nproc_per_node {
             let (mailbox, command) = self
                 .prepare::<F>(&payload)
                 .map_err(|cause| Error::io("pass the payload", cause))?;

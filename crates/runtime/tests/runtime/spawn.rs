@@ -90,7 +90,7 @@ fn an_echo_that_hides_its_type_is_not_taken_for_the_cause() {
 #[test]
 fn engines_are_spawned_and_their_stages_send_to_each_other() {
     let pass_on = |engine: &Engine, first: u32| -> Result<u32> {
-        let (place, pipeline) = (engine.place(), engine.group(Axis::Pipeline)?);
+        let (place, pipeline) = (engine.place(), engine.group(Axis::Pp)?);
         let mut value = [first];
         if let Some(previous) = place.previous_stage() {
             pipeline.recv(&mut value, previous, 0)?;
@@ -172,7 +172,7 @@ fn spawns_on_two_nodes_form_one_world() {
     let port = crate::port();
     let calls = [2, 1].into_iter().enumerate().map(|(node, count)| {
         let mut nodes = dist_runtime::Nodes::default();
-        (nodes.count, nodes.rank) = (Some(2), Some(node));
+        (nodes.nnodes, nodes.node_rank) = (Some(2), Some(node));
         (nodes.master_addr, nodes.master_port) = (Some("127.0.0.1".into()), Some(port));
         let spawn = ranks(count).nodes(nodes);
         (count, std::thread::spawn(move || spawn.run(&(), place)))

@@ -38,7 +38,7 @@ fn refusals_show_the_arithmetic_and_the_nearest_sizes() {
 fn stages_are_outermost_and_the_first_take_the_spare_layers() {
     let mapping = Mapping::new(12, &Sizes::default().pp(3).attn_tp(2)).unwrap();
     let [first, middle, last] = [3, 7, 11].map(|rank| mapping.place(rank).unwrap());
-    assert_eq!(middle.group(Axis::Pipeline), [3, 7, 11]);
+    assert_eq!(middle.group(Axis::Pp), [3, 7, 11]);
     assert_eq!(middle.group(Axis::AttnDp), [5, 7]);
     assert_eq!(middle.group(Axis::MoeTp), [4, 5, 6, 7]);
     let neighbours =
@@ -76,7 +76,7 @@ fn small_groups_are_cheap_in_a_world_of_a_million() {
     let sizes = Sizes::default().pp(4).attn_tp(8);
     for rank in (0..1 << 20).step_by(50) {
         let place = Mapping::new(1 << 20, &sizes).unwrap().place(rank).unwrap();
-        for axis in [Axis::Pipeline, Axis::AttnTp, Axis::DenseTp] {
+        for axis in [Axis::Pp, Axis::AttnTp, Axis::DenseTp] {
             assert_eq!(black_box(place.group(axis))[place.coordinate(axis)], rank);
         }
         assert!(Instant::now() < deadline);

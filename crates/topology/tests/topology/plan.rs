@@ -100,7 +100,7 @@ proptest! {
             plans.iter().enumerate().map(of).collect()
         };
         let in_flight: usize = plans.iter().map(|plan| plan.attention_tokens).sum();
-        prop_assert_eq!(in_flight, tokens.iter().sum::<usize>() * tp * mapping.size(Axis::Pipeline));
+        prop_assert_eq!(in_flight, tokens.iter().sum::<usize>() * tp * mapping.size(Axis::Pp));
 
         let inputs = simulate(&places, plans.iter().map(|plan| &plan.before_mlp).collect(), rows(1));
         prop_assert!(inputs.iter().zip(&plans).all(|(input, plan)| input.len() == plan.mlp_tokens));
