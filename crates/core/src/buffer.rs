@@ -1,4 +1,4 @@
-//! Borrowed buffers whose dtype and device are known at run time.
+//! Borrowed buffers, on any device.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -97,13 +97,47 @@ fn misfit(ptr: *mut u8, len: usize, dtype: DType) -> Error {
     Error::new(ErrorKind::InvalidArgument, problem)
 }
 
-/// A buffer that a call reads. Slices, arrays and vectors of any [`Element`] convert to it.
+/// Stands for the element type of a buffer whose [`DType`] is known only at run time.
 #[derive(Clone, Copy, Debug)]
-pub struct Buf<'a>(pub(crate) RawBuf, PhantomData<&'a [u8]>);
+pub enum Untyped {}
+
+/// A buffer that a call reads. Slices, arrays and vectors of any [`Element`] convert to it.
+///
+/// A call's input and output have one `T`, so the compiler infers one from the other:
+///
+/// ```
+/// let mut all = vec![0; 1];
+/// dist_core::Group::solo()?.all_gather(&[7_u64], &mut all)?;
+/// assert_eq!(all[0].to_ne_bytes(), 7_u64.to_ne_bytes());
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+///
+/// ```compile_fail,E0277
+/// dist_core::Group::solo()?.all_gather(&[7_u64], &mut [0.0_f32])?;
+/// # Ok::<(), dist_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Buf<'a, T = Untyped>(pub(crate) RawBuf, PhantomData<&'a [T]>);
 
 /// A buffer that a call writes. Slices, arrays and vectors of any [`Element`] convert to it.
 #[derive(Debug)]
-pub struct BufMut<'a>(pub(crate) RawBuf, PhantomData<&'a mut [u8]>);
+pub struct BufMut<'a, T = Untyped>(pub(crate) RawBuf, PhantomData<&'a mut [T]>);
+
+impl<'a, T> Buf<'a, T> {
+    /// The same buffer, whose dtype calls now compare at run time.
+    #[inline]
+    pub fn untyped(self) -> Buf<'a> {
+        Buf(self.0, PhantomData)
+    }
+}
+
+impl<'a, T> BufMut<'a, T> {
+    /// The same buffer, whose dtype calls now compare at run time.
+    #[inline]
+    pub fn untyped(self) -> BufMut<'a> {
+        BufMut(self.0, PhantomData)
+    }
+}
 
 impl<'a> Buf<'a> {
     /// Views `bytes` as elements of a dtype chosen at run time.
@@ -140,14 +174,14 @@ impl<'a> BufMut<'a> {
     }
 }
 
-impl<'a, T: Element> From<&'a [T]> for Buf<'a> {
+impl<'a, T: Element> From<&'a [T]> for Buf<'a, T> {
     #[inline]
     fn from(slice: &'a [T]) -> Self {
         Self(RawBuf::host(slice.as_ptr().cast_mut().cast(), slice.len(), T::DTYPE), PhantomData)
     }
 }
 
-impl<'a, T: Element> From<&'a mut [T]> for BufMut<'a> {
+impl<'a, T: Element> From<&'a mut [T]> for BufMut<'a, T> {
     #[inline]
     fn from(slice: &'a mut [T]) -> Self {
         Self(RawBuf::host(slice.as_mut_ptr().cast(), slice.len(), T::DTYPE), PhantomData)
@@ -157,14 +191,14 @@ impl<'a, T: Element> From<&'a mut [T]> for BufMut<'a> {
 /// Lets `&container` and `&mut container` stand for the container's slice.
 macro_rules! convert_as_slice {
     ($([$($generics:tt)*] $container:ty),*) => {$(
-        impl<'a, $($generics)*> From<&'a $container> for Buf<'a> {
+        impl<'a, $($generics)*> From<&'a $container> for Buf<'a, T> {
             #[inline]
             fn from(container: &'a $container) -> Self {
                 Self::from(&container[..])
             }
         }
 
-        impl<'a, $($generics)*> From<&'a mut $container> for BufMut<'a> {
+        impl<'a, $($generics)*> From<&'a mut $container> for BufMut<'a, T> {
             #[inline]
             fn from(container: &'a mut $container) -> Self {
                 Self::from(&mut container[..])

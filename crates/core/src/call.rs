@@ -17,12 +17,16 @@ pub struct Call<'a>(pub(crate) Op<'a>);
 
 impl<'a> Call<'a> {
     #[inline]
-    fn between(kind: OpKind, input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>) -> Op<'a> {
+    fn between<T: 'a>(
+        kind: OpKind,
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
+    ) -> Op<'a> {
         Op::new(kind, input.into().0, output.into().0)
     }
 
     #[inline]
-    fn in_place(kind: OpKind, buffer: impl Into<BufMut<'a>>) -> Op<'a> {
+    fn in_place<T: 'a>(kind: OpKind, buffer: impl Into<BufMut<'a, T>>) -> Op<'a> {
         let raw = buffer.into().0;
         Op::new(kind, raw, raw)
     }
@@ -36,15 +40,15 @@ impl<'a> Call<'a> {
 
     /// Replaces `buffer` on every rank with the reduction of all ranks' buffers.
     #[inline]
-    pub fn all_reduce(buffer: impl Into<BufMut<'a>>, op: ReduceOp) -> Self {
+    pub fn all_reduce<T: 'a>(buffer: impl Into<BufMut<'a, T>>, op: ReduceOp) -> Self {
         Self(Op { reduce: Some(op), ..Self::in_place(OpKind::AllReduce, buffer) })
     }
 
     /// Writes the reduction of all ranks' `input` to `output`, of the same length.
     #[inline]
-    pub fn all_reduce_into(
-        input: impl Into<Buf<'a>>,
-        output: impl Into<BufMut<'a>>,
+    pub fn all_reduce_into<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
         op: ReduceOp,
     ) -> Self {
         Self(Op { reduce: Some(op), ..Self::between(OpKind::AllReduce, input, output) })
@@ -52,27 +56,30 @@ impl<'a> Call<'a> {
 
     /// Replaces the root's `buffer` with the reduction of all. The others' stay as they are.
     #[inline]
-    pub fn reduce(buffer: impl Into<BufMut<'a>>, op: ReduceOp, root: usize) -> Self {
+    pub fn reduce<T: 'a>(buffer: impl Into<BufMut<'a, T>>, op: ReduceOp, root: usize) -> Self {
         Self(Op { reduce: Some(op), peer: root, ..Self::in_place(OpKind::Reduce, buffer) })
     }
 
     /// Replaces `buffer` on every rank with the root's.
     #[inline]
-    pub fn broadcast(buffer: impl Into<BufMut<'a>>, root: usize) -> Self {
+    pub fn broadcast<T: 'a>(buffer: impl Into<BufMut<'a, T>>, root: usize) -> Self {
         Self(Op { peer: root, ..Self::in_place(OpKind::Broadcast, buffer) })
     }
 
     /// Fills `output`, `n` times as long as `input`, with all ranks' inputs in rank order.
     #[inline]
-    pub fn all_gather(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>) -> Self {
+    pub fn all_gather<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
+    ) -> Self {
         Self(Self::between(OpKind::AllGather, input, output))
     }
 
     /// All-gather in which rank `r` gives `counts[r]` elements.
     #[inline]
-    pub fn all_gather_uneven(
-        input: impl Into<Buf<'a>>,
-        output: impl Into<BufMut<'a>>,
+    pub fn all_gather_uneven<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
         counts: &'a [usize],
     ) -> Self {
         Self(Op { output_counts: Some(counts), ..Self::between(OpKind::AllGather, input, output) })
@@ -83,9 +90,9 @@ impl<'a> Call<'a> {
     /// `rows` is the product of the sizes of the axes before that axis: inputs of shape
     /// `[rows, k]` become an output of shape `[rows, n * k]`.
     #[inline]
-    pub fn all_gather_inner(
-        input: impl Into<Buf<'a>>,
-        output: impl Into<BufMut<'a>>,
+    pub fn all_gather_inner<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
         rows: usize,
     ) -> Self {
         Self(Op { rows, ..Self::between(OpKind::AllGather, input, output) })
@@ -94,22 +101,30 @@ impl<'a> Call<'a> {
     /// Fills the root's `output`, `n` times as long as `input`, with all inputs in rank order.
     /// On other ranks `output` is not used and may be empty.
     #[inline]
-    pub fn gather(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, root: usize) -> Self {
+    pub fn gather<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
+        root: usize,
+    ) -> Self {
         Self(Op { peer: root, ..Self::between(OpKind::Gather, input, output) })
     }
 
     /// Gives rank `r` part `r` of the root's `input`, which is `n` times as long as `output`.
     /// On other ranks `input` is not used and may be empty.
     #[inline]
-    pub fn scatter(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, root: usize) -> Self {
+    pub fn scatter<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
+        root: usize,
+    ) -> Self {
         Self(Op { peer: root, ..Self::between(OpKind::Scatter, input, output) })
     }
 
     /// Gives rank `r` the reduction of part `r` of every `input`, `n` times as long as `output`.
     #[inline]
-    pub fn reduce_scatter(
-        input: impl Into<Buf<'a>>,
-        output: impl Into<BufMut<'a>>,
+    pub fn reduce_scatter<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
         op: ReduceOp,
     ) -> Self {
         Self(Op { reduce: Some(op), ..Self::between(OpKind::ReduceScatter, input, output) })
@@ -117,9 +132,9 @@ impl<'a> Call<'a> {
 
     /// Reduce-scatter in which rank `r` gets `counts[r]` elements.
     #[inline]
-    pub fn reduce_scatter_uneven(
-        input: impl Into<Buf<'a>>,
-        output: impl Into<BufMut<'a>>,
+    pub fn reduce_scatter_uneven<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
         counts: &'a [usize],
         op: ReduceOp,
     ) -> Self {
@@ -129,17 +144,20 @@ impl<'a> Call<'a> {
     /// Cuts `input` into `n` equal parts and sends part `r` to rank `r`. `output`, of the same
     /// length, gets the parts that arrive, in rank order.
     #[inline]
-    pub fn all_to_all(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>) -> Self {
+    pub fn all_to_all<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
+        output: impl Into<BufMut<'a, T>>,
+    ) -> Self {
         Self(Self::between(OpKind::AllToAll, input, output))
     }
 
     /// All-to-all that sends `input_counts[r]` elements to rank `r` and receives
     /// `output_counts[r]` from it.
     #[inline]
-    pub fn all_to_all_uneven(
-        input: impl Into<Buf<'a>>,
+    pub fn all_to_all_uneven<T: 'a>(
+        input: impl Into<Buf<'a, T>>,
         input_counts: &'a [usize],
-        output: impl Into<BufMut<'a>>,
+        output: impl Into<BufMut<'a, T>>,
         output_counts: &'a [usize],
     ) -> Self {
         Self(Op {
@@ -152,7 +170,7 @@ impl<'a> Call<'a> {
     /// Sends `buffer` to rank `to`. It may return before the message is received, or wait for
     /// that, so put a send and a receive that depend on each other in one batch.
     #[inline]
-    pub fn send(buffer: impl Into<Buf<'a>>, to: usize, tag: u32) -> Self {
+    pub fn send<T: 'a>(buffer: impl Into<Buf<'a, T>>, to: usize, tag: u32) -> Self {
         let raw = buffer.into().0;
         Self(Op { peer: to, tag, ..Op::new(OpKind::Send, raw, raw.part(0, 0)) })
     }
@@ -160,7 +178,7 @@ impl<'a> Call<'a> {
     /// Receives the oldest message with `tag` from rank `from`. Its length and dtype must be
     /// those of `buffer`.
     #[inline]
-    pub fn recv(buffer: impl Into<BufMut<'a>>, from: usize, tag: u32) -> Self {
+    pub fn recv<T: 'a>(buffer: impl Into<BufMut<'a, T>>, from: usize, tag: u32) -> Self {
         let raw = buffer.into().0;
         Self(Op { peer: from, tag, ..Op::new(OpKind::Recv, raw.part(0, 0), raw) })
     }

@@ -42,7 +42,7 @@ mod store;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backend::{Backend, Backends, Communicator};
-pub use buffer::{Buf, BufMut, Device};
+pub use buffer::{Buf, BufMut, Device, Untyped};
 pub use call::Call;
 pub use dtype::{DType, Element, OpKind, ReduceOp};
 pub use error::{Error, ErrorKind, Result};

@@ -3,6 +3,10 @@
 /// The manual's Rust snippets, as doc tests. They are here since this crate is never packaged.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../../docs/collectives.md")]
+    struct Collectives;
     #[doc = include_str!("../../../docs/launching.md")]
     struct Launching;
     #[doc = include_str!("../../../docs/steps.md")]

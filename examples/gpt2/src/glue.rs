@@ -28,7 +28,7 @@ pub fn read(tensor: &Tensor, call: impl FnOnce(Buf<'_>) -> Result<()>) -> Result
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { bail!("the tensor must be on the CPU") };
     let (start, len) = (layout.start_offset(), tensor.elem_count());
-    call(with_elements!(storage, all => Buf::from(&all[start..][..len])))
+    call(with_elements!(storage, all => Buf::from(&all[start..][..len]).untyped()))
 }
 
 /// Lends the elements of a contiguous `tensor` to a call that writes them. Views of the same
@@ -45,7 +45,8 @@ pub fn write(tensor: &Tensor, call: impl Fn(BufMut<'_>) -> dist_runtime::Result<
             let Some((start, end)) = layout.contiguous_offsets() else {
                 bail!("a tensor that a call writes must be contiguous")
             };
-            let buffer = with_elements!(storage, all => BufMut::from(&mut all[start..end]));
+            let buffer =
+                with_elements!(storage, all => BufMut::from(&mut all[start..end]).untyped());
             self.0(buffer).map_err(Error::wrap)
         }
     }

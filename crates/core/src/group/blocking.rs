@@ -10,7 +10,7 @@ macro_rules! blocking {
             #[doc = concat!("See [`Call::", stringify!($name), "`].")]
             #[inline]
             #[track_caller]
-            pub fn $name<'a>(&self, $($argument: $kind),*) -> Result<()> {
+            pub fn $name<'a, T: 'a>(&self, $($argument: $kind),*) -> Result<()> {
                 self.run(Call::$name($($argument),*))
             }
         )*}
@@ -19,42 +19,42 @@ macro_rules! blocking {
 
 blocking! {
     /// Reduces every rank's `buffer` in place.
-    all_reduce(buffer: impl Into<BufMut<'a>>, op: ReduceOp);
+    all_reduce(buffer: impl Into<BufMut<'a, T>>, op: ReduceOp);
     /// Reduces every rank's `input` into `output`.
-    all_reduce_into(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, op: ReduceOp);
+    all_reduce_into(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, op: ReduceOp);
     /// Reduces every rank's `buffer` into the root's.
-    reduce(buffer: impl Into<BufMut<'a>>, op: ReduceOp, root: usize);
+    reduce(buffer: impl Into<BufMut<'a, T>>, op: ReduceOp, root: usize);
     /// Copies the root's `buffer` to every rank.
-    broadcast(buffer: impl Into<BufMut<'a>>, root: usize);
+    broadcast(buffer: impl Into<BufMut<'a, T>>, root: usize);
     /// Joins all ranks' inputs on every rank.
-    all_gather(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>);
+    all_gather(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>);
     /// Joins inputs of different lengths on every rank.
     all_gather_uneven(
-        input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, counts: &'a [usize]
+        input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, counts: &'a [usize]
     );
     /// Joins row-major tensors along an inner axis on every rank.
-    all_gather_inner(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, rows: usize);
+    all_gather_inner(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, rows: usize);
     /// Joins all ranks' inputs on the root.
-    gather(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, root: usize);
+    gather(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, root: usize);
     /// Deals the root's input out in equal parts.
-    scatter(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, root: usize);
+    scatter(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, root: usize);
     /// Reduces the inputs, and gives each rank an equal part of the result.
-    reduce_scatter(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, op: ReduceOp);
+    reduce_scatter(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, op: ReduceOp);
     /// Reduces the inputs, and gives rank `r` `counts[r]` elements of the result.
     reduce_scatter_uneven(
-        input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>, counts: &'a [usize], op: ReduceOp
+        input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, counts: &'a [usize], op: ReduceOp
     );
     /// Sends an equal part of the input to each rank.
-    all_to_all(input: impl Into<Buf<'a>>, output: impl Into<BufMut<'a>>);
+    all_to_all(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>);
     /// Sends parts of any lengths to each rank.
     all_to_all_uneven(
-        input: impl Into<Buf<'a>>, input_counts: &'a [usize],
-        output: impl Into<BufMut<'a>>, output_counts: &'a [usize]
+        input: impl Into<Buf<'a, T>>, input_counts: &'a [usize],
+        output: impl Into<BufMut<'a, T>>, output_counts: &'a [usize]
     );
     /// Sends a message to one rank.
-    send(buffer: impl Into<Buf<'a>>, to: usize, tag: u32);
+    send(buffer: impl Into<Buf<'a, T>>, to: usize, tag: u32);
     /// Receives a message from one rank.
-    recv(buffer: impl Into<BufMut<'a>>, from: usize, tag: u32);
+    recv(buffer: impl Into<BufMut<'a, T>>, from: usize, tag: u32);
 }
 
 impl Group {
@@ -67,9 +67,9 @@ impl Group {
 
     /// Reduces several buffers in place, in one call.
     #[track_caller]
-    pub fn all_reduce_many<'a>(
+    pub fn all_reduce_many<'a, T: 'a>(
         &self,
-        buffers: impl IntoIterator<Item: Into<BufMut<'a>>>,
+        buffers: impl IntoIterator<Item: Into<BufMut<'a, T>>>,
         op: ReduceOp,
     ) -> Result<()> {
         let calls = buffers.into_iter().map(|buffer| Call::all_reduce(buffer, op));

@@ -27,7 +27,7 @@ pub(super) fn check(op: &Op<'_>, first: &Op<'_>, rank: usize, size: usize) -> Re
     );
     require!(
         input.dtype == output.dtype,
-        "the input is {} but the output is {} (a bare 0 is an i32, and 0.0 an f64)",
+        "the input is {} but the output is {}",
         op.input.dtype,
         op.output.dtype
     );

@@ -12,7 +12,10 @@ fn a_refusal_names_the_cause_and_leaves_the_group_usable() {
             group.all_reduce_into(&three, &mut two, ReduceOp::Sum),
             "has 3 elements but the output has 2",
         ),
-        (group.all_gather(&three, &mut floats), "the input is i32 but the output is f32"),
+        (
+            group.all_gather(Buf::from(&three).untyped(), BufMut::from(&mut floats).untyped()),
+            "the input is i32 but the output is f32",
+        ),
         (group.all_reduce(&mut floats, ReduceOp::Xor), "f32 cannot be reduced by xor"),
         (group.all_reduce(raw, ReduceOp::Sum), "bytes cannot be reduced"),
         (group.broadcast(&mut two, 1), "root 1 is not a rank of this group"),

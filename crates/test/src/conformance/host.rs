@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dist_core::{Call, DType, ErrorKind, ReduceOp, Result};
+use dist_core::{Buf, BufMut, Call, DType, ErrorKind, ReduceOp, Result};
 
 use super::buffer::{Buffer, Host};
 use super::case::{Case, Form};
@@ -79,12 +79,17 @@ pub(super) fn refusals(runner: &Runner<'_>) -> Result<()> {
         let (floats, ones) = (vec![0.0_f32; size], vec![1; size]);
         let good_then_bad =
             || group.batch(&mut [Call::barrier(), Call::broadcast(&mut [0_u8], size)]);
+        let two_dtypes = || {
+            let (input, output) = (&[0.0_f32], &mut [0_i32]);
+            let (input, output) = (Buf::from(input).untyped(), BufMut::from(output).untyped());
+            group.all_reduce_into(input, output, ReduceOp::Sum)
+        };
         let attempts = [
             ("a root past the last rank", group.broadcast(&mut [0_u8], size)),
             ("a peer past the last rank", group.send(&[0_u8], size, 0)),
             ("a message to oneself", group.send(&[0_u8], rank, 0)),
             ("xor of floats", group.all_reduce(&mut [0.0_f32], ReduceOp::Xor)),
-            ("two dtypes", group.all_reduce_into(&[0.0_f32], &mut [0_i32], ReduceOp::Sum)),
+            ("two dtypes", two_dtypes()),
             ("a short output", group.all_gather(&[0.0_f32; 2], &mut floats.clone())),
             (
                 "counts that miss the length",
