@@ -1,7 +1,8 @@
 //! What a rank does to processes, and what it finds out about its own.
 
 use std::fs;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use dist_runtime::{Group, Job, Result};
 use rustix::process::{Pid, Signal, getpid, kill_process};
@@ -19,6 +20,16 @@ pub(crate) fn die() -> ! {
 
 pub(crate) fn suspend() {
     kill_process(getpid(), Signal::STOP).unwrap();
+}
+
+/// Waits until the process or thread with this folder in `/proc` is in `state`, such as `S` or `T`.
+pub(crate) fn await_state(folder: &Path, state: char) {
+    let started = Instant::now();
+    let stat = || fs::read_to_string(folder.join("stat")).unwrap();
+    while !stat().rsplit_once(") ").unwrap().1.starts_with(state) {
+        assert!(started.elapsed() < LONG, "{}", stat());
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 pub(crate) fn hang() -> ! {

@@ -1,5 +1,7 @@
 //! Ranks that are suspended, late or idle, and waits that are aborted.
 
+use std::fs;
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -7,7 +9,7 @@ use dist_runtime::ErrorKind::{Aborted, Timeout};
 use dist_runtime::{Call, ReduceOp, init};
 use rustix::process::Signal;
 
-use crate::process::{cpu_time, hang, introduce, signal, suspend};
+use crate::process::{await_state, cpu_time, hang, introduce, signal, suspend};
 use crate::{
     Layout, PROMPT, SHORT, assert_fails, await_failure, await_ranks, everywhere, reach, sum,
 };
@@ -32,6 +34,41 @@ fn a_short_pause_is_survived_and_a_long_one_is_named_at_the_deadline() {
             let words = ["waiting for rank 2", &format!("{victim}: does not answer")];
             assert_fails(sum(&world.with_timeout(timeout), 1000), Timeout, 2, &words);
         });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_resumes_cannot_write_the_shared_buffer_of_a_call_that_timed_out() {
+    Layout::Shm.ranks(2).run(|world| {
+        let (pid, _) = introduce(world)?.remove(1);
+        let mut buffer = world.alloc_shared::<u32>(100_000)?;
+        buffer.fill(1);
+        // The last page also holds an element outside the call.
+        let (last, reduced) = buffer.split_last_mut().unwrap();
+        if world.rank() == 1 {
+            let (caller, calls) = (fs::canonicalize("/proc/thread-self")?, world.stats().calls);
+            let outcome = thread::scope(|threads| {
+                threads.spawn(|| {
+                    while world.stats().calls == calls {
+                        thread::yield_now();
+                    }
+                    await_state(&caller, 'S');
+                    suspend();
+                });
+                world.all_reduce(&mut *reduced, ReduceOp::Sum)
+            });
+            assert_fails(outcome, Timeout, 1, &[]);
+            assert_eq!(reduced[reduced.len() * 3 / 4], 2, "this rank did not reduce its share");
+            return Ok(reach(world.job(), "resumed")?);
+        }
+        await_state(&Path::new("/proc").join(pid.to_string()), 'T');
+        let outcome = world.with_timeout(SHORT).all_reduce(&mut *reduced, ReduceOp::Sum);
+        assert_fails(outcome, Timeout, 1, &[]);
+        reduced.fill(7);
+        signal(pid, Signal::CONT);
+        await_ranks(world.job(), "resumed", [1])?;
+        assert!(reduced.iter().all(|&value| value == 7) && *last == 1);
         Ok(())
     });
 }
