@@ -10,7 +10,7 @@ use plotters::prelude::*;
 use super::{Comparison, Entry, size_label};
 use crate::bench::median;
 
-const PANEL: (u32, u32) = (480, 380);
+const PANEL: (u32, u32) = (500, 420);
 /// One for each of ours and one for each peer, told apart with any kind of colour vision.
 const OUR_COLOURS: [RGBColor; 3] =
     [RGBColor(0, 90, 181), RGBColor(0, 158, 115), RGBColor(86, 180, 233)];
@@ -75,11 +75,11 @@ fn draw_panel(
     };
     let ((left, right), (bottom, top)) = (span(&sizes), span(&times));
     let marks = Vec::from_iter(points(&curves[0].2).iter().map(|(size, _)| size.round() as i32));
-    let (bottom, top) = (bottom.floor(), top.ceil());
+    let (bottom, top) = ((bottom - 0.1).floor(), top.ceil());
     let mut chart = ChartBuilder::on(panel)
         .caption(format!("All-reduce: {}", comparison.case), ("sans-serif", 19))
         .margin(12)
-        .x_label_area_size(28)
+        .x_label_area_size(22)
         .y_label_area_size(56)
         .build_cartesian_2d(left - 1.0..right + 1.0, bottom..top)?;
     chart
@@ -89,7 +89,7 @@ fn draw_panel(
         .x_labels(64)
         .y_labels((top - bottom) as usize + 1)
         .max_light_lines(0)
-        .label_style(("sans-serif", 15))
+        .label_style(("sans-serif", 14))
         .x_label_formatter(
             &|power| match power.fract() == 0.0 && marks.contains(&(*power as i32)) {
                 true => size_label(1 << *power as u32),
@@ -109,6 +109,6 @@ fn draw_panel(
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::LowerRight).label_font(("sans-serif", 15));
-    Ok(legend.background_style(WHITE).draw()?)
+    legend.position(SeriesLabelPosition::UpperLeft).label_font(("sans-serif", 13)).margin(4);
+    Ok(legend.draw()?)
 }
