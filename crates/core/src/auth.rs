@@ -66,15 +66,15 @@ fn nonce() -> Result<[u8; NONCE]> {
 #[non_exhaustive]
 pub struct Credentials {
     /// The job's id, which is no secret. An acceptor whose id is empty serves any job.
-    pub job: String,
+    pub job_id: String,
     /// The job's secret. Both ends must have the same one, or both none.
     pub token: Option<Token>,
 }
 
 impl Credentials {
-    /// Credentials for `job`.
-    pub fn new(job: impl Into<String>, token: Option<Token>) -> Self {
-        Self { job: job.into(), token }
+    /// Credentials for the job `job_id`.
+    pub fn new(job_id: impl Into<String>, token: Option<Token>) -> Self {
+        Self { job_id: job_id.into(), token }
     }
 }
 
@@ -150,7 +150,7 @@ impl Handshake {
     pub fn dial(credentials: &Credentials, purpose: &str) -> Result<(Self, Vec<u8>)> {
         let mut this = Self::accept(credentials, purpose)?;
         let has_token = [u8::from(credentials.token.is_some())];
-        let job = digest(&credentials.job);
+        let job = digest(&credentials.job_id);
         let hello = [&MAGIC[..], &has_token, &this.purpose, &job, &this.nonce].concat();
         this.transcript.clone_from(&hello);
         this.awaiting = Awaiting::Challenge;
@@ -235,10 +235,10 @@ impl Handshake {
     }
 
     fn judge_hello(&self, hello: &[u8]) -> u8 {
-        let Credentials { job, token } = &self.credentials;
+        let Credentials { job_id, token } = &self.credentials;
         if hello[1..][..DIGEST] != self.purpose {
             OTHER_PURPOSE
-        } else if !job.is_empty() && hello[1 + DIGEST..][..DIGEST] != digest(job) {
+        } else if !job_id.is_empty() && hello[1 + DIGEST..][..DIGEST] != digest(job_id) {
             OTHER_JOB
         } else {
             match (hello[0] != 0, token.is_some()) {

@@ -151,9 +151,9 @@ impl Attempt<'_> {
         command.envs([
             ("ROLE_NAME", "default"),
             ("MASTER_ADDR", &cluster.master.host),
-            ("TORCHELASTIC_RUN_ID", &cluster.credentials().job),
+            ("TORCHELASTIC_RUN_ID", &cluster.credentials().job_id),
             ("TORCHELASTIC_USE_AGENT_STORE", "True"),
-            ("DIST_JOB_ID", &cluster.credentials().job),
+            ("DIST_JOB_ID", &cluster.credentials().job_id),
             ("DIST_LAUNCHER", "torchrun"),
             ("DIST_LAUNCHER_STORE", &cluster.master.to_string()),
         ]);

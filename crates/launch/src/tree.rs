@@ -43,7 +43,7 @@ impl ProcessTree {
     }
 
     /// Waits for the process to end. `None` means that it still runs after `timeout`.
-    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<ExitStatus>> {
+    pub fn wait_for_exit(&mut self, timeout: Duration) -> Result<Option<ExitStatus>> {
         let patience = Patience::new(timeout);
         loop {
             let status = self.try_wait()?;
@@ -57,9 +57,9 @@ impl ProcessTree {
     pub fn terminate(&mut self, grace: Duration) -> Result<ExitStatus> {
         self.guard.signal(Signal::TERM);
         self.guard.signal(Signal::CONT);
-        self.wait_timeout(grace)?;
+        self.wait_for_exit(grace)?;
         self.guard.kill();
-        self.wait_timeout(Duration::from_secs(10))?.ok_or_else(|| {
+        self.wait_for_exit(Duration::from_secs(10))?.ok_or_else(|| {
             Error::new(ErrorKind::Timeout, format!("process {} survived SIGKILL", self.id()))
         })
     }

@@ -162,7 +162,7 @@ impl abi::Options {
             deterministic: options.deterministic.into(),
             check_device_calls: options.check_device_calls.into(),
             device: abi::Device::new(options.device),
-            job: Bytes::lend(&options.credentials.job),
+            job: Bytes::lend(&options.credentials.job_id),
             token: Bytes::lend_optional(options.credentials.token.as_ref().map(Token::expose)),
             host: Bytes::lend(&options.host),
             address: Bytes::lend(&address),

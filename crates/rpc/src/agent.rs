@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::method::{Handler, check_name, erase};
 use crate::node::Node;
 use crate::payload::Payload;
-use crate::{Context, HandlerError, Member, Method, Reply, Roles, Scope, Target, invalid, lock};
+use crate::{Among, Context, HandlerError, Member, Method, Reply, Roles, Target, invalid, lock};
 
 /// A handle on this process's place in an RPC world, which any thread may clone and use.
 ///
@@ -41,9 +41,9 @@ impl Agent {
     }
 
     /// The members' names, in rank order. Of dynamic clients, only those present are listed.
-    pub fn names(&self, scope: Scope) -> Vec<String> {
+    pub fn names(&self, among: Among) -> Vec<String> {
         let (roster, terms) = (lock(&self.node.roster), self.node.config.terms);
-        let peers = roster.peers.range(self.global_ranks(scope)).map(|(_, peer)| peer);
+        let peers = roster.peers.range(self.global_ranks(among)).map(|(_, peer)| peer);
         let listed = peers.filter(|peer| peer.present || !terms.is_visitor(peer.card.member.role));
         listed.map(|peer| peer.card.member.name()).collect()
     }

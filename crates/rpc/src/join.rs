@@ -114,7 +114,7 @@ impl Builder {
     }
 
     fn find_master(&self, store: &dyn Store, node: &Node, mut patience: Patience) -> Result<()> {
-        let prefix = format!("rpc/{}", self.config.credentials.job);
+        let prefix = format!("rpc/{}", self.config.credentials.job_id);
         let (latest, leads) = (format!("{prefix}/latest"), node.card.member.global_rank == 0);
         let my_card = Payload::encode(&node.card)?.body;
         let mut refusal = None;

@@ -67,7 +67,7 @@ pub use partitions::{Partitions, Router};
 pub use reply::Reply;
 pub use roles::{Member, Role, Roles, Target};
 pub use shutdown::Rpc;
-pub use together::Scope;
+pub use together::Among;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rpc.md")]

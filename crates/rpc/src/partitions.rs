@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use dist_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Agent, Scope, invalid};
+use crate::{Agent, Among, invalid};
 
 /// The holders of each partition. A handler can return it to a client that joins later.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,16 +32,16 @@ impl Partitions {
 impl Agent {
     /// States how many partitions there are and which this process holds, and returns the table.
     ///
-    /// All in `scope` make the call. It fails on all of them if the counts differ, an index is out
+    /// All in `among` make the call. It fails on all of them if the counts differ, an index is out
     /// of range or a partition has no holder.
     pub fn share_partitions(
         &self,
-        scope: Scope,
+        among: Among,
         count: usize,
         held: &[usize],
     ) -> Result<Partitions> {
         let held: BTreeSet<_> = held.iter().copied().collect();
-        let claims = self.gather(scope, "share_partitions", &(count, held))?;
+        let claims = self.gather(among, "share_partitions", &(count, held))?;
         let Some((first, (count, _))) = claims.first() else { return Err(invalid("no members")) };
         if let Some((other, (theirs, _))) = claims.iter().find(|(_, (theirs, _))| theirs != count) {
             let message =
@@ -49,7 +49,7 @@ impl Agent {
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
         let mut holders = BTreeMap::<usize, Vec<usize>>::new();
-        for (global_rank, (name, (_, held))) in self.global_ranks(scope).zip(&claims) {
+        for (global_rank, (name, (_, held))) in self.global_ranks(among).zip(&claims) {
             if let Some(index) = held.range(count..).next() {
                 let message = format!("{name} holds partition {index}, but there are {count}");
                 return Err(invalid(message).with_peer(global_rank));

@@ -24,7 +24,7 @@ const MASTER_GRACE: Duration = Duration::from_secs(5);
 /// Who takes part. They must all make the same calls in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Scope {
+pub enum Among {
     /// The members of this process's role.
     Role,
     /// The members of all roles, dynamic clients included.
@@ -32,21 +32,21 @@ pub enum Scope {
 }
 
 impl Agent {
-    /// Waits until all in `scope` have made this call.
+    /// Waits until all in `among` have made this call.
     ///
     /// At the deadline, all get an error that names who was missing; so do those, when they come.
     /// Later rounds work again. A dead member fails the round at once.
-    pub fn barrier(&self, scope: Scope) -> Result<()> {
-        self.gather(scope, "barrier", &()).map(drop)
+    pub fn barrier(&self, among: Among) -> Result<()> {
+        self.gather(among, "barrier", &()).map(drop)
     }
 
-    /// Returns the value of each member in `scope`, by name. It fails as a barrier does.
+    /// Returns the value of each member in `among`, by name. It fails as a barrier does.
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
-        scope: Scope,
+        among: Among,
         value: &T,
     ) -> Result<BTreeMap<String, T>> {
-        self.gather(scope, "all_gather", value).map(BTreeMap::from_iter)
+        self.gather(among, "all_gather", value).map(BTreeMap::from_iter)
     }
 
     /// Gives `method` a handler on every member of this role, each of which must make this call.
@@ -60,7 +60,7 @@ impl Agent {
     ) -> Result<()> {
         let signature = format!("{}({}) -> {}", method.name(), type_name::<A>(), type_name::<R>());
         let exposed = self.expose(method, handler).map(|()| signature);
-        let agreed = self.gather(Scope::Role, "register", &exposed).and_then(check_signatures);
+        let agreed = self.gather(Among::Role, "register", &exposed).and_then(check_signatures);
         if agreed.is_err() && exposed.is_ok() {
             let withdrawn = lock(&self.node.handlers).remove(method.name());
             drop(withdrawn);
@@ -71,13 +71,13 @@ impl Agent {
     /// Each member's name and value, in rank order.
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(
         &self,
-        scope: Scope,
+        among: Among,
         purpose: &'static str,
         value: &T,
     ) -> Result<Vec<(String, T)>> {
-        let circle = match scope {
-            Scope::Role => Circle::Role(self.me().role),
-            Scope::All => Circle::All,
+        let circle = match among {
+            Among::Role => Circle::Role(self.me().role),
+            Among::All => Circle::All,
         };
         let gathered = self.node.round(circle, purpose, Payload::encode(value)?, self.timeout)?;
         let decode = |(name, value): (String, Payload)| {
@@ -86,10 +86,10 @@ impl Agent {
         gathered.values.into_iter().map(decode).collect()
     }
 
-    pub(crate) fn global_ranks(&self, scope: Scope) -> Range<usize> {
-        match scope {
-            Scope::Role => self.roles().global_ranks(self.me().role),
-            Scope::All => 0..self.roles().total(),
+    pub(crate) fn global_ranks(&self, among: Among) -> Range<usize> {
+        match among {
+            Among::Role => self.roles().global_ranks(self.me().role),
+            Among::All => 0..self.roles().total(),
         }
     }
 }

@@ -197,7 +197,7 @@ impl Server {
 
     /// Waits for the process to end by itself. `None` means that it still runs after `timeout`.
     pub fn wait_for_exit(&mut self, timeout: Duration) -> Result<Option<ExitStatus>> {
-        self.tree.wait_timeout(timeout)
+        self.tree.wait_for_exit(timeout)
     }
 
     /// `error`, with the command and the output so far.

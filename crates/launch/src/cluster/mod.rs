@@ -72,7 +72,7 @@ impl Cluster {
     /// A directory name that all nodes share, and that no other run of the job has.
     pub(crate) fn run_name(&self) -> String {
         let plain = |c: char| if c.is_alphanumeric() || c == '-' { c } else { '_' };
-        let job: String = self.credentials().job.chars().take(40).map(plain).collect();
+        let job: String = self.credentials().job_id.chars().take(40).map(plain).collect();
         format!("{job}_{:.8}", self.session)
     }
 

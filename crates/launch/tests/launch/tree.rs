@@ -49,7 +49,7 @@ fn trees_from_one_command_end_separately() {
     let first = ProcessTree::spawn(&mut command).unwrap();
     let mut second = ProcessTree::spawn(&mut command).unwrap();
     drop(first);
-    assert_eq!(second.wait_timeout(Duration::from_millis(100)), Ok(None));
+    assert_eq!(second.wait_for_exit(Duration::from_millis(100)), Ok(None));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
 use dist_core::ErrorKind::{InvalidArgument, LimitExceeded, Mismatch, Remote, Timeout};
-use dist_rpc::{Bytes, Method, Role, Roles, Scope, Target, limits};
+use dist_rpc::{Among, Bytes, Method, Role, Roles, Target, limits};
 use serde::{Deserialize, Serialize};
 
 use crate::{BLOCK, Gate, LONG, SHORT, WHO, assert_fails, eventually, workers, world};
@@ -18,8 +18,8 @@ fn members_are_called_by_name_role_or_global_rank_as_their_roles_allow() {
     let roles = Roles::serving(2, 1).with_workers(2);
     let all: [_; 5] = world(roles, |builder| builder);
     let names = ["server_0", "server_1", "client_0", "worker_0", "worker_1"];
-    assert_eq!(all[4].names(Scope::All), names);
-    assert_eq!(all[1].names(Scope::Role), names[..2]);
+    assert_eq!(all[4].names(Among::All), names);
+    assert_eq!(all[1].names(Among::Role), names[..2]);
     for (from, caller) in all.iter().enumerate() {
         assert_eq!(caller.master_addr(), all[0].master_addr());
         for (to, callee) in all.iter().map(|callee| callee.me()).enumerate() {

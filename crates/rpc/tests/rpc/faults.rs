@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use dist_core::ErrorKind::PeerLost;
 use dist_core::auth::{Credentials, Token};
-use dist_rpc::{Builder, Bytes, Method, Roles, Rpc, Scope, limits};
+use dist_rpc::{Among, Builder, Bytes, Method, Roles, Rpc, limits};
 use dist_store::{ClientOptions, TcpStore};
 use dist_test::Ranks;
 use rustix::process::{Pid, Signal, getpid, kill_process};
@@ -29,7 +29,7 @@ fn join(builder: Builder) -> dist_core::Result<Rpc> {
 fn a_killed_member_fails_calls_and_rounds_at_once_while_the_rest_serve_on() {
     Ranks::new(4).expendable(2).run_bare(|rank| {
         let rpc = join(member(Roles::workers(4), rank).timeout(Duration::MAX))?;
-        rpc.barrier(Scope::All)?;
+        rpc.barrier(Among::All)?;
         if rank == 1 {
             thread::sleep(SHORT);
             assert_fails(rpc.call(2, &DIE, &()), PeerLost, &["lost worker_2", "pid", "die"]);
@@ -39,7 +39,7 @@ fn a_killed_member_fails_calls_and_rounds_at_once_while_the_rest_serve_on() {
             assert_eq!(rpc.call(3, &WHO, &())?.0, "worker_3");
         }
         if rank < 2 {
-            assert_fails(rpc.barrier(Scope::All), PeerLost, &["worker_2", "barrier"]);
+            assert_fails(rpc.barrier(Among::All), PeerLost, &["worker_2", "barrier"]);
         }
         assert_fails(rpc.shutdown(), PeerLost, &["worker_2"]);
         Ok(())
@@ -85,14 +85,14 @@ fn a_paused_caller_blocks_nobody_and_its_results_do_not_pile_up() {
             rpc.call(0, &PAUSE_ME, &getpid().as_raw_nonzero().get())?;
             let replies: Result<Vec<_>, _> =
                 (0..CALLS).map(|_| rpc.start(0, &FETCH, &())).collect();
-            rpc.barrier(Scope::All)?;
+            rpc.barrier(Among::All)?;
             for reply in replies? {
                 assert_eq!(reply.wait()?.len(), SIZE);
             }
             return Ok(rpc.shutdown()?);
         }
         let caller = Pid::from_raw(told.recv()?).unwrap();
-        rpc.barrier(Scope::All)?;
+        rpc.barrier(Among::All)?;
         thread::sleep(SHORT);
         kill_process(caller, Signal::STOP)?;
         gate.open();

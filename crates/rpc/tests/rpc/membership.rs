@@ -5,7 +5,7 @@ use std::thread;
 use dist_core::ErrorKind::{InvalidArgument, Mismatch, PeerLost, Timeout, Unauthorized};
 use dist_core::auth::{Credentials, Token};
 use dist_core::{MemoryStore, Result};
-use dist_rpc::{Builder, Method, Role, Roles, Rpc, Scope};
+use dist_rpc::{Among, Builder, Method, Role, Roles, Rpc};
 
 use crate::{SHORT, WHO, assert_fails, at_once, eventually, member};
 
@@ -72,7 +72,7 @@ fn a_member_with_another_token_is_told_so() {
     let guess = Credentials::new("job", Some(Token::new("guess")));
     let stranger = member(roles, 1).dynamic().credentials(guess).join(&store);
     assert_fails(stranger, Unauthorized, &["tokens differ"]);
-    assert_eq!(server.names(Scope::All), ["server_0"]);
+    assert_eq!(server.names(Among::All), ["server_0"]);
 }
 
 #[test]
@@ -91,13 +91,13 @@ fn dynamic_clients_come_go_and_come_back() {
 
     for visit in 0..20 {
         let client = join(3).unwrap();
-        assert_eq!(client.names(Scope::Role), ["client_0", "client_1"]);
+        assert_eq!(client.names(Among::Role), ["client_0", "client_1"]);
         assert_eq!(client.call("server_1", &CALL_BACK, &()).unwrap(), "client_1");
         if visit % 2 == 0 {
             client.shutdown().unwrap();
         }
     }
-    eventually(|| server.names(Scope::All) == ["server_0", "server_1", "client_0"]);
+    eventually(|| server.names(Among::All) == ["server_0", "server_1", "client_0"]);
     assert_fails(server.call("client_1", &WHO, &()), PeerLost, &["client_1", "died or left"]);
 
     let ending = [master, server].map(|server| thread::spawn(|| server.shutdown()));

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use dist_core::ErrorKind::{Aborted, PeerLost, Timeout};
-use dist_rpc::{Method, Scope};
+use dist_rpc::{Among, Method};
 
 use crate::{BLOCK, Gate, SHORT, WHO, assert_fails, at_once, eventually, workers};
 
@@ -18,7 +18,7 @@ fn an_immediate_shutdown_fails_pending_calls_on_both_sides_and_later_use() {
     let agent = b.agent();
     let in_barrier = thread::spawn({
         let agent = agent.clone();
-        move || agent.barrier(Scope::All)
+        move || agent.barrier(Among::All)
     });
     drop(b);
     assert_fails(outgoing.wait(), Aborted, &["shut down", "block"]);

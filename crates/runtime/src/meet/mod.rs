@@ -123,11 +123,11 @@ impl Meeting<'_> {
     /// They hold no attempt number, since torchrun's agents can disagree on it. A roll call is
     /// not misled by an earlier one's keys, and each gets a [`room`](Self::room) of its own.
     fn lobby(&self, store: Arc<dyn Store>) -> PrefixStore {
-        PrefixStore::new(format!("dist/{}/init", self.credentials.job), store)
+        PrefixStore::new(format!("dist/{}/init", self.credentials.job_id), store)
     }
 
     fn room(&self, store: Arc<dyn Store>, session: &str) -> Arc<dyn Store> {
-        Arc::new(PrefixStore::new(format!("dist/{}/{session}", self.credentials.job), store))
+        Arc::new(PrefixStore::new(format!("dist/{}/{session}", self.credentials.job_id), store))
     }
 
     fn roll_call<'a>(&'a self, store: &'a dyn Store) -> RollCall<'a> {

@@ -41,7 +41,7 @@ impl<'a> Seats<'a> {
             world_size: meeting.me.world_size,
         };
         // A launcher's next attempt must not find the seats of a node that was cut off.
-        let prefix = format!("dist/{}/seats/{}", meeting.credentials.job, meeting.me.attempt);
+        let prefix = format!("dist/{}/seats/{}", meeting.credentials.job_id, meeting.me.attempt);
         Self { client, prefix, rank: meeting.me.rank, mine }
     }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use dist_rpc::{Agent, HandlerError, Method, Role, Roles, Router, Rpc, Scope};
+use dist_rpc::{Agent, Among, HandlerError, Method, Role, Roles, Router, Rpc};
 use dist_runtime::World;
 
 type Node = u32;
@@ -113,7 +113,7 @@ fn serve(world: &World) -> AnyResult<()> {
     let held = [&[0, 1, 2][..], &[2, 3]][rpc.me().rank];
     let graph = Graph::load(held);
     rpc.register(&HOP, move |_, (nodes, fan_out)| graph.hop(&nodes, fan_out))?;
-    let partitions = rpc.share_partitions(Scope::Role, PARTITIONS, held)?;
+    let partitions = rpc.share_partitions(Among::Role, PARTITIONS, held)?;
     router.get_or_init(|| Router::new(&rpc, partitions));
 
     for _ in 0..ROLES.clients {

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use dist_rpc::{Role, Roles, Rpc, Scope};
+use dist_rpc::{Among, Role, Roles, Rpc};
 use dist_runtime::{Init, ReduceOp};
 use dist_test::Ranks;
 
@@ -22,9 +22,9 @@ fn groups_form_straight_after_an_rpc_barrier() {
             .address(job.address())
             .join(&*job.store())?;
         for _ in 0..10 {
-            rpc.barrier(Scope::Role)?;
+            rpc.barrier(Among::Role)?;
             let world = dist_runtime::init()?;
-            rpc.barrier(Scope::All)?;
+            rpc.barrier(Among::All)?;
             let mut sum = [rank as u64];
             world.subgroup("reversed", &[2, 1, 0])?.all_reduce(&mut sum, ReduceOp::Sum)?;
             assert_eq!(sum, [3]);

@@ -84,7 +84,7 @@ impl Script {
 
     #[track_caller]
     fn wait(&mut self) -> Ended {
-        let status = self.tree.wait_timeout(LONG).unwrap();
+        let status = self.tree.wait_for_exit(LONG).unwrap();
         let (out, err) = (self.read("out"), self.read("err"));
         assert!(status.is_some(), "still running:\n{out}{err}");
         Ended { code: status.and_then(|status| status.code()), out, err }
