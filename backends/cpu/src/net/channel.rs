@@ -18,6 +18,8 @@ use crate::wait::Stop;
 
 /// One read fetches a header and a small payload; larger reads bypass the buffer.
 const READ_BUFFER: usize = 20 << 10;
+/// Up to here, joining header and payload costs less than a vectored send.
+const JOINED_BYTES: usize = 2 << 10;
 
 /// How this rank reaches each of the others.
 #[derive(Clone, Debug)]
@@ -63,6 +65,13 @@ impl Channel {
     pub(super) fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
         match &mut self.wire {
             Wire::Pipe(pipe) => pipe.write(head, body),
+            _ if head.len() + body.len() <= JOINED_BYTES => self.on_socket(|socket| {
+                let mut joined = [0; JOINED_BYTES];
+                let joined = &mut joined[..head.len() + body.len()];
+                joined[..head.len()].copy_from_slice(head);
+                joined[head.len()..].copy_from_slice(body);
+                SockRef::from(socket.get_ref()).send_with_flags(joined, sys::SEND_FLAGS)
+            }),
             _ => self.on_socket(|socket| {
                 let parts = [IoSlice::new(head), IoSlice::new(body)];
                 SockRef::from(socket.get_ref()).send_vectored_with_flags(&parts, sys::SEND_FLAGS)
