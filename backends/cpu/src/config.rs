@@ -22,6 +22,8 @@ pub(crate) struct Tuning {
     pub(crate) one_shot_bytes: usize,
     /// From this size on, an all-reduce reduces shared buffers where they lie.
     pub(crate) zero_copy_bytes: usize,
+    /// From this size on, the output of a gather, scatter or all-to-all is written past the caches.
+    pub(crate) uncached_bytes: usize,
     /// How much of a buffer one pass of a reduction between hosts covers.
     pub(crate) tcp_chunk_bytes: usize,
     /// Up to this size, calls between hosts save steps rather than bytes.
@@ -62,6 +64,7 @@ impl Config {
                 chunk_bytes: bytes("cpu.chunk_bytes", 128 << 10, 64..=MOST)?,
                 one_shot_bytes: bytes("cpu.one_shot_bytes", 32 << 10, 0..=MOST)?,
                 zero_copy_bytes: bytes("cpu.zero_copy_bytes", 16 << 10, 0..=usize::MAX)?,
+                uncached_bytes: bytes("cpu.uncached_bytes", 3 << 20, 0..=usize::MAX)?,
                 tcp_chunk_bytes: bytes("cpu.tcp_chunk_bytes", 512 << 10, 64..=MOST)?,
                 tcp_one_shot_bytes: bytes("cpu.tcp_one_shot_bytes", 32 << 10, 0..=MOST)?,
             },

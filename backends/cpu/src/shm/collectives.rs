@@ -16,7 +16,7 @@ use std::ops::Range;
 use dist_core::OpKind;
 use dist_core::backend::{Op, RawBuf, Signature};
 
-use super::Board;
+use super::{Board, stream};
 use crate::reduce::{Job, Reducer, Stage};
 use crate::wait::{Stop, Waiter};
 
@@ -97,6 +97,19 @@ impl Running<'_, '_> {
     fn receives(&self) -> bool {
         !matches!(self.op.kind, OpKind::Reduce | OpKind::Gather)
             || self.op.peer == self.board.rank()
+    }
+
+    /// Fills `range` of an output that the call only writes.
+    #[inline]
+    unsafe fn take_part(&self, from: *const u8, range: Range<usize>) {
+        let output = self.op.output;
+        // SAFETY: as for `take`, which the caller promises.
+        unsafe {
+            match output.bytes() >= self.board.tuning.uncached_bytes {
+                true => stream::copy(from, output.ptr.add(range.start), range.len()),
+                false => take(from, output, range),
+            }
+        }
     }
 
     /// Combines `range` of this rank's input with what each other rank posted at its `position`.
@@ -222,7 +235,7 @@ impl Running<'_, '_> {
                     false => self.board.posted_by(rank, span),
                 };
                 // SAFETY: see above.
-                unsafe { take(from, output, window(in_bytes(part, output), offset, span)) };
+                unsafe { self.take_part(from, window(in_bytes(part, output), offset, span)) };
             }
         }
         Ok(())
@@ -271,7 +284,7 @@ impl Running<'_, '_> {
                     false => self.board.posted_by(rank, span).wrapping_add(position(rank, me)),
                 };
                 // SAFETY: see above.
-                unsafe { take(from, output, window(in_bytes(part, output), offset, stride)) };
+                unsafe { self.take_part(from, window(in_bytes(part, output), offset, stride)) };
             };
             match kind {
                 OpKind::Scatter => collect(root, 0..output.count),

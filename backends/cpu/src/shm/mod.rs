@@ -9,6 +9,7 @@ mod handoff;
 mod pipe;
 mod protocol;
 mod segment;
+mod stream;
 mod zero_copy;
 
 pub(crate) use board::Board;

@@ -8,6 +8,7 @@ fn shrink_thresholds(options: &mut GroupOptions) {
     set(options, "cpu.chunk_bytes", 1024);
     set(options, "cpu.one_shot_bytes", 256);
     set(options, "cpu.zero_copy_bytes", 64);
+    set(options, "cpu.uncached_bytes", 4096);
     set(options, "cpu.tcp_chunk_bytes", 4096);
     set(options, "cpu.tcp_one_shot_bytes", 128);
 }

@@ -107,6 +107,7 @@ impl Case {
             chunk_bytes: 0,
             one_shot_bytes: 0,
             zero_copy_bytes: 0,
+            uncached_bytes: 0,
             tcp_chunk_bytes: self.chunk_bytes,
             tcp_one_shot_bytes: 16,
         };
