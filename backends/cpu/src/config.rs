@@ -22,7 +22,7 @@ pub(crate) struct Tuning {
     pub(crate) one_shot_bytes: usize,
     /// From this size on, an all-reduce reduces shared buffers where they lie.
     pub(crate) zero_copy_bytes: usize,
-    /// From this size on, the output of a gather, scatter or all-to-all is written past the caches.
+    /// From this size on, an output is filled from the slots with stores that go past the caches.
     pub(crate) uncached_bytes: usize,
     /// How much of a buffer one pass of a reduction between hosts covers.
     pub(crate) tcp_chunk_bytes: usize,

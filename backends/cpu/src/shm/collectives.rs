@@ -99,7 +99,7 @@ impl Running<'_, '_> {
             || self.op.peer == self.board.rank()
     }
 
-    /// Fills `range` of an output that the call only writes.
+    /// Fills `range` of the output, past the caches if that is large.
     #[inline]
     unsafe fn take_part(&self, from: *const u8, range: Range<usize>) {
         let output = self.op.output;
@@ -184,7 +184,11 @@ impl Running<'_, '_> {
                 unsafe {
                     if round >= 2 && self.receives() {
                         let finished = self.board.posted_by(rank, span).add(rank * stride);
-                        take(finished, output, part(round - 2, rank));
+                        match size {
+                            // Only with two ranks is the range still cached from being posted.
+                            2 => take(finished, output, part(round - 2, rank)),
+                            _ => self.take_part(finished, part(round - 2, rank)),
+                        }
                     }
                     put(outbox.add(rank * stride), input, part(round, rank));
                 }
