@@ -58,7 +58,7 @@ impl Place {
     fn withdraw(&self, rank: usize) {
         let start = self.region.part(rank).wrapping_add(self.pages.start).cast();
         let (len, access) = (self.pages.len(), ProtFlags::READ | ProtFlags::WRITE);
-        let kind = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        let kind = MapFlags::PRIVATE | MapFlags::FIXED;
         // SAFETY: the pages lie in the region's mapping, and hold only the call's own buffer.
         if unsafe { mmap_anonymous(start, len, access, kind) }.is_err() {
             // The buffer may now be unmapped, so this cannot be less than a failed allocation.
