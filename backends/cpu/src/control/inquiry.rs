@@ -88,11 +88,15 @@ impl Control {
             Ok(statuses) => statuses,
             Err(verdict) => return verdict,
         };
-        // The peer may only be waiting for a silent rank. But ranks that have left are silent too.
+        // The peer may only be waiting for a silent rank. But ranks that have left are silent too,
+        // so after a departure a rank is suspect only if one that left has blamed it.
         let mut suspects = self.silent(&statuses);
-        if suspects.contains(&op.peer) || lock(&self.state).first_departure.is_some() {
+        let blamed: Vec<_> =
+            lock(&self.state).departures.values().map(|it| it.cause.as_ref()?.peer()).collect();
+        if suspects.contains(&op.peer) {
             suspects.clear();
         }
+        suspects.retain(|&rank| blamed.is_empty() || blamed.contains(&Some(self.global(rank))));
         suspects.push(op.peer);
         let awaited = format!("rank {} to {verb} tag {}", self.global(op.peer), op.tag);
         self.waited_in_vain(timeout, &awaited, &suspects, &statuses)

@@ -124,6 +124,28 @@ fn a_stalled_pipeline_blames_its_suspended_stage() {
 }
 
 #[test]
+fn a_stalled_pipeline_blames_the_stage_that_another_rank_left_over() {
+    Layout::Shm.ranks(4).expendable(3).run_bare(|rank| {
+        let world = init()?;
+        if rank >= 2 {
+            let side = world.subgroup("side", &[2, 3])?;
+            if rank == 3 {
+                suspend();
+                hang();
+            }
+            assert_fails(side.with_timeout(SHORT).barrier(), Timeout, 3, &[]);
+            return Ok(reach(world.job(), "leaving")?);
+        }
+        await_ranks(world.job(), "leaving", [2])?;
+        wait_out_the_deadline(rank, |timeout| {
+            let outcome = world.with_timeout(timeout).recv(&mut [0_u8], 2 * rank + 1, 7);
+            assert_fails(outcome, Timeout, 3, &["for rank 1 to send tag 7", "does not answer"]);
+        });
+        Ok(())
+    });
+}
+
+#[test]
 fn abort_from_another_thread_wakes_every_wait_on_every_rank() {
     everywhere(4, &[], |world| {
         let (rank, started) = (world.rank(), Instant::now());
