@@ -64,10 +64,11 @@ pub trait Bootstrap: Send + Sync {
 /// # use dist_core::{backend::*, *};
 /// # #[derive(Debug)]
 /// # struct Pigeons;
+/// # fn no_loft() -> Error { Error::new(ErrorKind::Unavailable, "this host has no loft") }
 /// # impl Backend for Pigeons {
 /// #     fn name(&self) -> &str { "pigeons" }
-/// #     fn probe(&self, _: &GroupOptions) -> Result<String> { unimplemented!() }
-/// #     fn connect(&self, _: &Connect) -> Result<Box<dyn Communicator>> { unimplemented!() }
+/// #     fn probe(&self, _: &GroupOptions) -> Result<String> { Err(no_loft()) }
+/// #     fn connect(&self, _: &Connect) -> Result<Box<dyn Communicator>> { Err(no_loft()) }
 /// # }
 /// dist_plugin::export!(dist_plugin::Export::host(Pigeons));
 /// # fn main() {}
