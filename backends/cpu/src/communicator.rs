@@ -125,6 +125,11 @@ unsafe impl Progress for CpuCommunicator {
         request
     }
 
+    unsafe fn try_send(&self, op: &Op<'_>) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.group.try_send(op) }
+    }
+
     fn wait(&self, is_done: &dyn Fn() -> bool, timeout: Duration) -> bool {
         let (group, endpoint) = (&*self.group, &self.group.endpoint);
         let turn = |look| {
@@ -133,7 +138,11 @@ unsafe impl Progress for CpuCommunicator {
         };
         match timeout {
             Duration::ZERO => turn(Look::Yield) == Poll::Done,
-            _ => group.wait(timeout).until(endpoint.bell(), |look, _| Ok(turn(look))).is_ok(),
+            _ => {
+                group.finish_deferred();
+                is_done()
+                    || group.wait(timeout).until(endpoint.bell(), |look, _| Ok(turn(look))).is_ok()
+            }
         }
     }
 

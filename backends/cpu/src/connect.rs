@@ -22,7 +22,7 @@ use crate::sys::{self, Doorbell, FileSocket};
 use crate::wait::{Pace, Poll, Stop};
 
 /// Raised whenever ranks of two builds could not work together.
-const PROTOCOL: u32 = 3;
+const PROTOCOL: u32 = 4;
 
 /// What a rank tells rank 0 about itself.
 #[derive(Serialize, Deserialize)]

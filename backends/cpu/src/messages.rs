@@ -9,10 +9,15 @@ use smallvec::SmallVec;
 
 use crate::endpoint::State;
 use crate::group::Group;
-use crate::transport::{RequestId, Started, Transfer};
+use crate::transport::{Address, RequestId, Started, Transfer};
 use crate::wait::{Look, Poll, Stop};
 
 impl Group {
+    #[inline(always)]
+    fn address(&self, op: &Op<'_>) -> Address {
+        Address { group: self.id, peer: self.members.peers[op.peer] }
+    }
+
     #[inline]
     fn transfers(&self, ops: &[Op<'_>]) -> SmallVec<[Transfer; 2]> {
         let mut transfers = SmallVec::with_capacity(ops.len());
@@ -20,36 +25,52 @@ impl Group {
         transfers
     }
 
-    /// Whether `ops` are one short message that could be moved there and then.
-    ///
     /// # Safety
-    /// Their buffers are valid.
+    /// As for [`Progress::try_send`](dist_core::backend::Progress::try_send).
     #[inline(always)]
-    unsafe fn finish_at_once(&self, state: &mut State, ops: &[Op<'_>]) -> bool {
-        let [op] = ops else { return false };
+    pub(crate) unsafe fn try_send(&self, op: &Op<'_>) -> bool {
+        let transfer = Transfer::sending(op);
+        // SAFETY: the caller's promise is passed on.
+        let is_sent =
+            unsafe { self.endpoint.lock().transport.send_at_once(self.address(op), &transfer) };
         self.endpoint.note_caller();
-        let transfer = Transfer::of(op, self.members.rank);
-        // SAFETY: the caller's promise.
-        unsafe { state.transport.finish_at_once(self.id, &transfer, &self.endpoint.pace) }
+        is_sent
+    }
+
+    /// # Safety
+    /// The buffer of the receive `op` is valid.
+    #[inline(always)]
+    unsafe fn try_receive(&self, op: &Op<'_>) -> bool {
+        let (endpoint, transfer) = (&*self.endpoint, Transfer::of(op, self.members.rank));
+        endpoint.note_caller();
+        // SAFETY: the caller's promise is passed on.
+        endpoint.act(|it| unsafe {
+            it.transport.receive_at_once(self.address(op), &transfer, &endpoint.pace)
+        })
     }
 
     /// # Safety
     /// As for [`Communicator::run`](dist_core::Communicator::run), and `ops` are no collectives.
     #[inline]
     pub(crate) unsafe fn run_messages(&self, ops: &[Op<'_>], timeout: Duration) -> Result<()> {
-        // SAFETY: the caller's promise, and this returns only once the request or the group has ended.
-        let request = self.endpoint.act(|state| unsafe {
-            match self.failure() {
-                Some(failure) => Err(failure),
-                None if self.finish_at_once(state, ops) => Ok(None),
-                None => Ok(Some(state.transport.post(self.id, self.transfers(ops), None))),
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            match ops {
+                [op @ Op { kind: OpKind::Recv, .. }] if self.try_receive(op) => Ok(()),
+                _ => self.post_and_wait(ops, timeout),
             }
-        })?;
-        request.map_or(Ok(()), |request| self.await_request(request, timeout))
+        }
     }
 
+    /// # Safety
+    /// As for [`run_messages`](Self::run_messages).
     #[inline(never)]
-    fn await_request(&self, request: RequestId, timeout: Duration) -> Result<()> {
+    unsafe fn post_and_wait(&self, ops: &[Op<'_>], timeout: Duration) -> Result<()> {
+        // SAFETY: the caller's promise, and this returns only once the request or the group has ended.
+        let post =
+            |it: &mut State| unsafe { it.transport.post(self.id, self.transfers(ops), None) };
+        let request =
+            self.endpoint.act(|state| self.failure().map_or_else(|| Ok(post(state)), Err))?;
         let outcome = self.wait(timeout).until(self.endpoint.bell(), |look, _| {
             let ask = |state: &mut State| match state.transport.take_finished(self.id, request) {
                 true => Ok(true),
@@ -73,17 +94,36 @@ impl Group {
     /// As for [`Progress::start`](dist_core::backend::Progress::start), and `ops` are no collectives.
     #[inline]
     pub(crate) unsafe fn start_messages(&self, ops: &[Op<'_>], started: Started) -> u64 {
-        // SAFETY: the caller's promise, and the completion ends with the request or the group.
+        if let [op @ Op { kind: OpKind::Recv, .. }] = ops {
+            let (transfer, mut state) = (Transfer::of(op, self.members.rank), self.endpoint.lock());
+            if let Some(RequestId(request)) =
+                state.transport.deferrable(self.address(op), &transfer)
+            {
+                // SAFETY: the caller's promise, and the completion ends with the request or the group.
+                unsafe { state.transport.defer(self.address(op), transfer, started) };
+                drop(state);
+                self.endpoint.leave_to_thread();
+                return request;
+            }
+        }
+        // SAFETY: as above.
         let posted = self.endpoint.act(|state| unsafe {
             match self.failure() {
-                Some(failure) => Err((started, Err(failure))),
-                None if ops[0].kind == OpKind::Send && self.finish_at_once(state, ops) => {
-                    Err((started, Ok(())))
-                }
+                Some(failure) => Err((started, failure)),
                 None => Ok(state.transport.post(self.id, self.transfers(ops), Some(started))),
             }
         });
-        posted.map_err(|(started, outcome)| started.completion.finish(outcome)).map_or(0, |it| it.0)
+        posted.map_err(|(started, it)| started.completion.finish(Err(it))).map_or(0, |it| it.0)
+    }
+
+    /// Ends a receive that was just started, if its message comes at once.
+    #[inline]
+    pub(crate) fn finish_deferred(&self) {
+        let endpoint = &*self.endpoint;
+        if let Some(completion) = endpoint.act(|it| it.transport.finish_deferred(&endpoint.pace)) {
+            completion.finish(Ok(()));
+            endpoint.ring();
+        }
     }
 
     pub(crate) fn probe(

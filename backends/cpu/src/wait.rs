@@ -14,8 +14,8 @@ use crate::shm::Bell;
 const BLIND_POLLS: u32 = 128;
 /// How long a glance lasts: a few crossings of a cache line between distant cores.
 const GLANCE: Duration = Duration::from_micros(2);
-/// Looking more often takes the cache line away from the peer that is about to write it.
-const BETWEEN_LOOKS: Duration = Duration::from_nanos(40);
+/// Looking sooner takes the cache line away from the peer that is about to write it.
+const BETWEEN_LOOKS: Duration = Duration::from_nanos(20);
 /// A wait sleeps once it has lasted this long and yielded this often.
 const YIELD_FOR: Duration = Duration::from_micros(400);
 const YIELDS: u32 = 16;
@@ -101,14 +101,17 @@ impl Pace {
         Self { spin, looks, pauses, origin: Instant::now(), yields_banned_until, last_ban }
     }
 
-    /// Spins on `look`, which only reads memory, for as long as a peer in step would need.
+    /// Spins on `look`, which only reads memory, for as long as a peer in step would need. After
+    /// the first look, it takes every `stride`th.
     #[inline(always)]
-    pub(crate) fn glance<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        for _ in 0..self.looks {
-            pause(self.pauses);
+    pub(crate) fn glance<T>(&self, stride: u32, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        let mut pauses = self.pauses;
+        for _ in 0..self.looks / stride {
+            pause(pauses);
             if let Some(found) = look() {
                 return Some(found);
             }
+            pauses = stride * self.pauses;
         }
         look()
     }

@@ -177,7 +177,7 @@ struct Pipe {
 
 impl Pipe {
     fn contents(&self, record: Record) -> &Plain {
-        record.bulk.map_or(&self.cells[record.cell].1, |offset| &self.bulk[offset / 64])
+        if record.bulk == 0 { &self.cells[record.cell].1 } else { &self.bulk[record.offset / 64] }
     }
 }
 
@@ -185,7 +185,8 @@ fn stream(pipe: &Pipe, end: usize, cells: usize, lengths: &[usize], waiting: Wai
     let mut cursor = Cursor::new(PipeShape { cells, bulk_bytes: 256 });
     for (index, &len) in lengths.iter().enumerate() {
         if end == 0 {
-            let Some(record) = waiting.until(&pipe.bells[0], || cursor.reserve(&pipe.credit, len))
+            let Some(record) =
+                waiting.until(&pipe.bells[0], || cursor.reserve(&pipe.credit, 0, len))
             else {
                 return;
             };
@@ -198,7 +199,7 @@ fn stream(pipe: &Pipe, end: usize, cells: usize, lengths: &[usize], waiting: Wai
             else {
                 return;
             };
-            assert_eq!((record.len, pipe.contents(record).get()), (len, index + 1));
+            assert_eq!((record.len(), pipe.contents(record).get()), (len, index + 1));
             if !cursor.release(&pipe.credit, record) {
                 continue;
             }

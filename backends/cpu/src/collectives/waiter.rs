@@ -66,7 +66,7 @@ impl<'a> Waiter<'a> {
     #[inline]
     pub(crate) fn glance(&self, mut is_done: impl FnMut() -> bool) -> bool {
         matches!(self.mode, Mode::Blocking(_))
-            && self.group.endpoint.pace.glance(|| is_done().then_some(())).is_some()
+            && self.group.endpoint.pace.glance(2, || is_done().then_some(())).is_some()
     }
 
     /// Waits until `is_done`, which the ranks on a board make true and then ring `bell` for.

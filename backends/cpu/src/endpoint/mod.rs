@@ -18,7 +18,7 @@ mod sync {
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use activity::Activity;
@@ -71,8 +71,14 @@ impl Drop for Sleeper<'_> {
 }
 
 impl Endpoint {
-    /// Changes the state, and then does what follows from that.
+    /// For a change from which nothing follows.
     #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Changes the state, and then does what follows from that.
+    #[inline(always)]
     pub(crate) fn act<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = action(&mut state);

@@ -7,6 +7,11 @@ use super::protocol::{Cursor, Record};
 use super::segment::{PipeView, Segment};
 use crate::wait::Pace;
 
+/// After a message of up to this size, lines are claimed only in time that is spent waiting anyway.
+const SHORT_BYTES: usize = 4 << 10;
+/// A message that takes so many looks is a reply, and not one that was sent along with ours.
+const IDLE_LOOKS: u32 = 14;
+
 #[derive(Debug)]
 pub(crate) struct Pipe {
     segment: Arc<Segment>,
@@ -34,28 +39,60 @@ impl Pipe {
         })
     }
 
-    /// Writes as much of `head` and then `body` as one record holds, and says how much.
+    /// Writes `head`, which fits a cell, and as much of `body` as one record holds. Says how much.
     #[inline]
     pub(crate) fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
-        let wanted = head.len() + body.len();
-        let record = self.writer.reserve(self.segment.credit(self.outward), wanted);
-        record.map_or(0, |record| self.fill(record, head, body))
+        let credit = self.segment.credit(self.outward);
+        let Some(record) = self.writer.reserve(credit, head.len(), body.len()) else { return 0 };
+        self.commit(record, head, body);
+        record.len()
     }
 
     /// Writes all of `head` and `body` as one record if it can, and otherwise nothing.
     #[inline(always)]
     pub(crate) fn write_whole<const N: usize>(&mut self, head: [u64; N], body: &[u8]) -> bool {
-        let total = 8 * N + body.len();
-        let record = self.writer.reserve(self.segment.credit(self.outward), total);
-        let Some(record) = record.filter(|record| record.len == total) else { return false };
-        let to = self.segment.contents(self.outward, record);
-        // SAFETY: the record is ours until it is committed, and as long as both parts.
-        unsafe {
-            to.cast::<[u64; N]>().write_unaligned(head.map(u64::to_le));
-            to.add(8 * N).copy_from_nonoverlapping(body.as_ptr(), body.len());
-        }
-        self.commit(record, true);
+        let record = self.writer.reserve(self.segment.credit(self.outward), 8 * N, body.len());
+        let Some(record) = record.filter(|it| it.len() == 8 * N + body.len()) else { return false };
+        self.commit(record, head.map(u64::to_le_bytes).as_flattened(), body);
         true
+    }
+
+    /// Where the part of a record lies that follows a head of this length.
+    #[inline(always)]
+    fn body(&self, pipe: PipeView, record: Record, head: usize) -> *mut u8 {
+        match record.bulk {
+            0 => self.segment.cell(pipe, record.cell).wrapping_add(head),
+            _ => self.segment.bulk(pipe, record.offset),
+        }
+    }
+
+    /// `record` has been reserved for `head` and `body`.
+    #[inline(always)]
+    fn commit(&mut self, record: Record, head: &[u8], body: &[u8]) {
+        assert!(head.len() <= record.inline);
+        let (segment, taken) = (&*self.segment, record.len() - head.len());
+        // SAFETY: the record is ours until it is committed, and has room for both parts.
+        unsafe {
+            let to = self.body(self.outward, record, head.len());
+            to.copy_from_nonoverlapping(body.as_ptr(), taken);
+            let cell = segment.cell(self.outward, record.cell);
+            cell.copy_from_nonoverlapping(head.as_ptr(), head.len());
+        }
+        self.writer.commit(segment.cell_stamp(self.outward, record.cell), record);
+        segment.ring(self.peer);
+        if record.bulk > SHORT_BYTES && taken == body.len() {
+            self.claim_lines();
+        }
+    }
+
+    /// Takes the next message's cache lines from the reader, while it is busy with the last. That
+    /// halves the next message's latency. A prefetch does not do it.
+    #[inline]
+    fn claim_lines(&mut self) {
+        for offset in self.writer.upcoming_lines() {
+            // SAFETY: the line lies in the ring, and the reader has given it back.
+            unsafe { self.segment.bulk(self.outward, offset).write_volatile(0) };
+        }
     }
 
     /// Reads the next record if it comes at once, and is `head` and then a body that fills `into`.
@@ -69,58 +106,32 @@ impl Pipe {
         if self.reading.is_some() {
             return false;
         }
-        let stamp = self.segment.cell_stamp(self.inward, self.reader.cell());
-        let next = pace.glance(|| self.reader.peek(stamp));
-        let Some(record) = next.filter(|record| record.len == 8 * N + into.len()) else {
-            return false;
-        };
-        let from = self.segment.contents(self.inward, record);
+        let mut looks = 0;
+        let next = pace.glance(1, || {
+            if looks == IDLE_LOOKS {
+                self.claim_lines();
+            }
+            looks += 1;
+            self.reader.peek(self.segment.cell_stamp(self.inward, self.reader.cell()))
+        });
+        let fits =
+            |it: &Record| it.len() == 8 * N + into.len() && (it.bulk == 0 || it.inline == 8 * N);
+        let Some(record) = next.filter(fits) else { return false };
         // SAFETY: the record is ours until it is released, and as long as both parts.
         unsafe {
             // Word by word, since `==` would call `memcmp`.
-            let theirs = from.cast::<[u64; N]>().read_unaligned();
+            let theirs = self.segment.cell(self.inward, record.cell).cast::<[u64; N]>().read();
             if (0..N).any(|at| u64::from_le(theirs[at]) != head[at]) {
                 return false;
             }
-            into.as_mut_ptr().copy_from_nonoverlapping(from.add(8 * N), into.len());
+            let from = self.body(self.inward, record, 8 * N);
+            into.as_mut_ptr().copy_from_nonoverlapping(from, into.len());
         }
         self.release(record);
         true
     }
 
-    #[inline(always)]
-    fn fill(&mut self, record: Record, head: &[u8], body: &[u8]) -> usize {
-        let segment = &*self.segment;
-        let (to, of_head) = (segment.contents(self.outward, record), head.len().min(record.len));
-        // SAFETY: the record is ours until it is committed, and no longer than head and body.
-        unsafe {
-            to.copy_from_nonoverlapping(head.as_ptr(), of_head);
-            to.add(of_head).copy_from_nonoverlapping(body.as_ptr(), record.len - of_head);
-        }
-        self.commit(record, record.len == head.len() + body.len());
-        record.len
-    }
-
-    #[inline(always)]
-    fn commit(&mut self, record: Record, ends_message: bool) {
-        self.writer.commit(self.segment.cell_stamp(self.outward, record.cell), record);
-        self.segment.ring(self.peer);
-        if record.bulk.is_some() && ends_message {
-            self.claim_lines(record);
-        }
-    }
-
-    /// Takes the next message's cache lines from the reader, while it is busy with `last`. That
-    /// halves the next message's latency. A prefetch does not do it.
-    fn claim_lines(&mut self, last: Record) {
-        for offset in self.writer.upcoming_lines() {
-            let line = self.segment.contents(self.outward, Record { bulk: Some(offset), ..last });
-            // SAFETY: the line lies in the ring, and the reader has given it back.
-            unsafe { line.write_volatile(0) };
-        }
-    }
-
-    /// Reads what one record has for `into`, and says how much.
+    /// Reads what one part of one record has for `into`, and says how much.
     #[inline]
     pub(crate) fn read(&mut self, into: &mut [u8]) -> usize {
         let segment = &*self.segment;
@@ -128,13 +139,14 @@ impl Pipe {
         let Some((record, done)) = self.reading.take().or_else(|| Some((next()?, 0))) else {
             return 0;
         };
-        let len = into.len().min(record.len - done);
-        // SAFETY: the record is ours until it is released, and `done + len` lies within it.
-        unsafe {
-            let from = segment.contents(self.inward, record).add(done);
-            into.as_mut_ptr().copy_from_nonoverlapping(from, len);
-        }
-        if done + len < record.len {
+        let (from, end) = match done.checked_sub(record.inline) {
+            None => (segment.cell(self.inward, record.cell).wrapping_add(done), record.inline),
+            Some(done) => (segment.bulk(self.inward, record.offset + done), record.len()),
+        };
+        let len = into.len().min(end - done);
+        // SAFETY: the record is ours until it is released, and `len` bytes of this part are left.
+        unsafe { into.as_mut_ptr().copy_from_nonoverlapping(from, len) };
+        if done + len < record.len() {
             self.reading = Some((record, done + len));
         } else {
             self.release(record);

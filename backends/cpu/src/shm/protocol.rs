@@ -163,7 +163,7 @@ impl Rounds {
     }
 }
 
-/// A record of up to this many bytes lies in its cell, in one cache line with the stamp.
+/// This many bytes of a record fit in its cell, in one cache line with the stamp.
 pub(crate) const INLINE_BYTES: usize = 56;
 const LINE: usize = 64;
 
@@ -184,12 +184,20 @@ pub(crate) struct Credit {
     bulk: AtomicU64,
 }
 
-/// Where a record's bytes are: in `cell`, or at an offset into the bulk ring.
+/// Where a record's bytes are: the first `inline` in `cell`, and `bulk` more in the bulk ring.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Record {
     pub(crate) cell: usize,
-    pub(crate) bulk: Option<usize>,
-    pub(crate) len: usize,
+    pub(crate) inline: usize,
+    pub(crate) offset: usize,
+    pub(crate) bulk: usize,
+}
+
+impl Record {
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.inline + self.bulk
+    }
 }
 
 /// One end's position in a pipe.
@@ -220,8 +228,9 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn record(&self, len: usize) -> Record {
-        Record { cell: self.cell(), bulk: (len > INLINE_BYTES).then(|| self.bulk_offset()), len }
+    fn record(&self, inline: usize, bulk: usize) -> Record {
+        let (inline, bulk) = (inline.min(INLINE_BYTES), bulk.min(self.longest()));
+        Record { cell: self.cell(), inline, offset: self.bulk_offset(), bulk }
     }
 
     /// The most that one record can hold from here. Quarters let both ends work at once.
@@ -233,15 +242,19 @@ impl Cursor {
     #[inline(always)]
     fn advance(&mut self, record: Record) {
         self.records += 1;
-        self.bulk += record.bulk.map_or(0, |_| record.len.next_multiple_of(LINE)) as u64;
+        self.bulk += record.bulk.next_multiple_of(LINE) as u64;
     }
 
-    /// Room for the first of `wanted` bytes (not 0), if the pipe has any.
+    /// Room for a `head` that fits a cell and for the start of a `body`, if the pipe has any. A
+    /// body that does not fit there too begins on a cache line of its own.
     #[inline(always)]
-    pub(crate) fn reserve(&mut self, credit: &Credit, wanted: usize) -> Option<Record> {
-        let record = self.record(wanted.min(self.longest()));
+    pub(crate) fn reserve(&mut self, credit: &Credit, head: usize, body: usize) -> Option<Record> {
+        let record = match head + body <= INLINE_BYTES {
+            true => self.record(head + body, 0),
+            false => self.record(head, body),
+        };
         let fits = |(records, bulk): (u64, u64)| {
-            let bulk_end = self.bulk + record.bulk.map_or(0, |_| record.len) as u64;
+            let bulk_end = self.bulk + record.bulk as u64;
             self.records.wrapping_sub(records) < self.shape.cells as u64
                 && bulk_end.wrapping_sub(bulk) <= self.shape.bulk_bytes as u64
         };
@@ -269,16 +282,16 @@ impl Cursor {
     #[inline(always)]
     pub(crate) fn commit(&mut self, stamp: &Stamp, record: Record) {
         self.advance(record);
-        stamp.0.store(self.records << 32 | record.len as u64, Release);
+        stamp.0.store(self.records << 32 | (record.bulk << 8 | record.inline) as u64, Release);
     }
 
     /// The next record, if it has come; `stamp` is that of [`cell`](Self::cell).
     #[inline(always)]
     pub(crate) fn peek(&self, stamp: &Stamp) -> Option<Record> {
         let word = stamp.0.load(Acquire);
-        // Whatever the word holds, the record stays inside the ring.
-        let len = (word as u32 as usize).min(self.longest());
-        (word >> 32 == (self.records + 1) & u64::from(u32::MAX)).then(|| self.record(len))
+        // Whatever the word holds, the record stays inside its cell and the ring.
+        let record = || self.record(word as u8 as usize, word as u32 as usize >> 8);
+        (word >> 32 == (self.records + 1) & u64::from(u32::MAX)).then(record)
     }
 
     /// Is done with a record, and says whether the writer's bell must be rung.

@@ -10,7 +10,7 @@ use dist_core::fork::lock;
 use memmap2::MmapRaw;
 
 use super::memory::BoardLayout;
-use super::protocol::{Arena, Bell, Credit, PipeShape, Record, Stamp};
+use super::protocol::{Arena, Bell, Credit, PipeShape, Stamp};
 use crate::sys::Doorbell;
 
 pub(super) const PAGE: usize = 4096;
@@ -169,11 +169,12 @@ impl Segment {
     }
 
     #[inline]
-    pub(super) fn contents(&self, pipe: PipeView, record: Record) -> *mut u8 {
-        let within = match record.bulk {
-            None => record.cell * CELL + size_of::<Stamp>(),
-            Some(offset) => self.layout.pipe.cells * CELL + offset,
-        };
-        self.pointer(pipe.at + size_of::<Credit>() + within)
+    pub(super) fn cell(&self, pipe: PipeView, cell: usize) -> *mut u8 {
+        self.pointer(pipe.at + size_of::<Credit>() + cell * CELL + size_of::<Stamp>())
+    }
+
+    #[inline]
+    pub(super) fn bulk(&self, pipe: PipeView, offset: usize) -> *mut u8 {
+        self.pointer(pipe.at + size_of::<Credit>() + self.layout.pipe.cells * CELL + offset)
     }
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod arrival;
+mod direct;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -16,11 +17,12 @@ mod traffic;
 mod wire;
 
 use std::collections::HashMap;
-use std::slice;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use arrival::{counts_differ, forming};
+pub(crate) use direct::Address;
+use direct::Deferred;
 use dist_core::backend::Completion;
 use dist_core::{Envelope, Error};
 use frame::{Header, Kind};
@@ -30,12 +32,10 @@ use stream::{Frame, Payload};
 use streams::Streams;
 use traffic::Traffic;
 pub(crate) use traffic::{RequestId, Started, Transfer};
-use wire::Wire;
 
 use crate::control::{Cause, Departure, Question};
 use crate::members::{GroupId, Members};
 use crate::shm::Segment;
-use crate::wait::Pace;
 
 /// What the transport needs done, or has found out.
 #[derive(Debug)]
@@ -60,6 +60,7 @@ pub(crate) struct Transport {
     groups: FxHashMap<GroupId, Traffic>,
     /// The frames with which others have begun to form a group.
     early: HashMap<GroupId, Vec<(usize, Frame)>>,
+    deferred: Option<Deferred>,
     /// No started call is overdue before this.
     pub(crate) next_deadline: Option<Instant>,
     /// Whether there is new work that no caller waits in.
@@ -68,11 +69,12 @@ pub(crate) struct Transport {
 
 impl Transport {
     pub(crate) fn new(peers: usize, stash_bytes: usize) -> Self {
-        let (groups, early, next_deadline, needs_thread) = Default::default();
+        let (groups, early, deferred, next_deadline, needs_thread) = Default::default();
         Self {
             streams: Streams::new(peers, stash_bytes),
             groups,
             early,
+            deferred,
             next_deadline,
             needs_thread,
         }
@@ -109,6 +111,7 @@ impl Transport {
     /// Ends the group's transfers, after which none of their buffers is touched again, and returns
     /// the started calls among them.
     pub(crate) fn fail(&mut self, id: GroupId) -> Vec<Completion> {
+        self.post_deferred();
         self.early.remove(&id);
         let Some(traffic) = self.groups.get_mut(&id) else { return Vec::new() };
         traffic.has_failed = true;
@@ -119,6 +122,7 @@ impl Transport {
 
     /// Like [`fail`](Self::fail), but what has been sent is still delivered.
     pub(crate) fn leave(&mut self, id: GroupId) -> Vec<Completion> {
+        self.post_deferred();
         let left = self.groups.remove(&id).map(|mut traffic| traffic.release(&mut self.streams));
         self.flush_all();
         left.unwrap_or_default()
@@ -134,6 +138,7 @@ impl Transport {
         transfers: SmallVec<[Transfer; 2]>,
         started: Option<Started>,
     ) -> RequestId {
+        self.post_deferred();
         let traffic = self.groups.get_mut(&id).expect("the group is live");
         let started = started.map(|started| {
             let deadline = Instant::now().checked_add(started.timeout);
@@ -144,52 +149,6 @@ impl Transport {
         let request = traffic.post(&mut self.streams, transfers, started);
         self.flush_all();
         request
-    }
-
-    /// Does all of a user's send or receive through shared memory or, if anything is in the way or
-    /// it takes more than a glance, nothing.
-    ///
-    /// # Safety
-    /// Its buffer is valid and not in use elsewhere.
-    #[inline(always)]
-    pub(crate) unsafe fn finish_at_once(
-        &mut self,
-        id: GroupId,
-        transfer: &Transfer,
-        pace: &Pace,
-    ) -> bool {
-        let (Some(traffic), Some(rank)) = (self.groups.get(&id), transfer.rank) else {
-            return false;
-        };
-        let (peer, state) = (traffic.members.peers[rank], &traffic.peers[rank]);
-        let is_usual = state.is_watched && !state.has_left && !traffic.has_failed;
-        let Some(stream) = self.streams.existing(peer).filter(|_| is_usual) else { return false };
-        let header = transfer.header(Kind::Eager, id);
-        let (head, charge) = (header.to_words(), header.charge());
-        let is_clear = match transfer.is_send {
-            true => !stream.has_output() && !stream.is_gone && charge <= stream.credit,
-            false => {
-                stream.is_between_frames()
-                    && traffic.matcher.is_empty()
-                    && transfer.envelope.is_none()
-            }
-        };
-        let (Wire::Pipe(pipe), true) = (&mut stream.wire, is_clear) else { return false };
-        if transfer.is_send {
-            // SAFETY: the caller's promise.
-            let is_sent = pipe
-                .write_whole(head, unsafe { slice::from_raw_parts(transfer.start, transfer.len) });
-            stream.credit -= if is_sent { charge } else { 0 };
-            return is_sent;
-        }
-        // SAFETY: the caller's promise.
-        let into = unsafe { slice::from_raw_parts_mut(transfer.start, transfer.len) };
-        let is_received = pipe.read_whole(head, into, pace);
-        if is_received {
-            self.streams.owe(peer, charge);
-            self.flush_all();
-        }
-        is_received
     }
 
     /// Whether a request that was not started has ended. If so, it is forgotten.
@@ -216,6 +175,7 @@ impl Transport {
     }
 
     pub(crate) fn cancel(&mut self, id: GroupId, request: RequestId) -> bool {
+        self.post_deferred();
         self.groups.get_mut(&id).is_some_and(|traffic| traffic.cancel(&mut self.streams, request))
     }
 
@@ -236,6 +196,7 @@ impl Transport {
         from: Option<usize>,
         tag: u32,
     ) -> Result<Option<Envelope>, usize> {
+        self.post_deferred();
         let (Some(traffic), streams) = (self.groups.get_mut(&id), &mut self.streams) else {
             return Ok(None);
         };
@@ -257,6 +218,7 @@ impl Transport {
     }
 
     pub(crate) fn check_deadlines(&mut self, now: Instant) {
+        self.post_deferred();
         if self.next_deadline.is_some_and(|deadline| deadline <= now) {
             let next =
                 self.groups.values().filter_map(|it| it.check_deadlines(&mut self.streams, now));

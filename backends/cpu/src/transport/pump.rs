@@ -39,6 +39,7 @@ impl Transport {
     /// Moves what can be moved now, and says whether that was anything.
     #[inline]
     pub(crate) fn pump(&mut self) -> bool {
+        self.post_deferred();
         let idle = self.idle_sockets();
         let mut moved = false;
         for index in 0..self.streams.open.len() {
@@ -99,6 +100,7 @@ impl Transport {
     /// Whether there is work that no caller waits in.
     pub(crate) fn has_background_work(&self) -> bool {
         self.streams.started > 0
+            || self.deferred.is_some()
             || self.streams.iter().any(|(_, it)| it.has_backlog() || it.is_due())
     }
 

@@ -55,11 +55,19 @@ impl Transfer {
         Self { is_send, rank: Some(rank), call, start, len, envelope, moved, key, expects, is_done }
     }
 
+    #[inline(always)]
+    pub(crate) fn sending(op: &Op<'_>) -> Self {
+        // Spelt out, so that the signature is compiled for sends alone.
+        let mut send = Op::new(OpKind::Send, op.input, op.output);
+        (send.peer, send.tag) = (op.peer, op.tag);
+        Self::new(true, op.peer, Signature::of(&send, 0), op.input.ptr, op.input.bytes())
+    }
+
     /// The send or receive `op` of rank `me`.
     #[inline(always)]
     pub(crate) fn of(op: &Op<'_>, me: usize) -> Self {
         if op.kind == OpKind::Send {
-            return Self::new(true, op.peer, Signature::of(op, 0), op.input.ptr, op.input.bytes());
+            return Self::sending(op);
         }
         let mut send = Op::new(OpKind::Send, op.output, op.input);
         (send.peer, send.tag) = (me, op.tag);
@@ -149,7 +157,7 @@ pub(super) struct Traffic {
     pub(super) peers: Box<[Peer]>,
     pub(super) matcher: Matcher<TransferId, Unexpected>,
     requests: Slab<Request>,
-    posts: u64,
+    pub(super) posts: u64,
     /// By rank and number: this rank's requests that await a grant, and the others'.
     pub(super) requested: HashMap<(usize, u64), TransferId>,
     pub(super) offers: HashMap<(usize, u64), Offer>,
@@ -184,6 +192,17 @@ impl Traffic {
         &mut self.requests[id.request as usize].transfers[id.index as usize]
     }
 
+    /// If no request is pending, what the next one that is posted will be called.
+    #[inline]
+    pub(super) fn lone_request(&self) -> Option<RequestId> {
+        self.requests.is_empty().then(|| self.next_request())
+    }
+
+    #[inline]
+    fn next_request(&self) -> RequestId {
+        RequestId(self.posts << 32 | self.requests.vacant_key() as u64)
+    }
+
     /// The group must not have failed.
     #[inline]
     pub(super) fn post(
@@ -192,9 +211,9 @@ impl Traffic {
         transfers: SmallVec<[Transfer; 2]>,
         started: Option<(Started, Option<Instant>)>,
     ) -> RequestId {
+        let (RequestId(id), count) = (self.next_request(), transfers.len());
+        let (request, (started, deadline)) = (id as u32, started.unzip());
         self.posts += 1;
-        let (request, count) = (self.requests.vacant_key() as u32, transfers.len());
-        let (id, (started, deadline)) = (self.posts << 32 | u64::from(request), started.unzip());
         streams.started += usize::from(started.is_some());
         let (remaining, deadline) = (count, deadline.flatten());
         self.requests.insert(Request {

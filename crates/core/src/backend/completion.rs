@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::{fmt, mem};
 
+use super::Op;
 use crate::flight::Recorder;
 use crate::fork::lock;
 use crate::group::Transposition;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, OpKind, Result};
 
 /// Runs others' code where a panic must not unwind, and returns `None` if it panics.
 pub fn contain<T>(code: impl FnOnce() -> T) -> Option<T> {
@@ -33,48 +35,91 @@ struct State {
     wakers: Vec<Waker>,
     /// What the call needs until it ends, once its handle has been dropped.
     orphan: Option<Box<dyn Send>>,
+    transpositions: Vec<Transposition>,
+}
+
+/// The bits of a request's flags. Most calls end with no more than setting the first.
+const DONE: u8 = 1;
+/// The state is in use, and then the lock orders the call's end with what else it guards.
+const HAS_STATE: u8 = 2;
+
+/// A call that the backend itself has started.
+pub(crate) struct Posted {
+    /// What the backend calls it.
+    pub(crate) id: AtomicU64,
+    pub(crate) kind: OpKind,
+    pub(crate) sequence: u64,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) entries: Range<u64>,
 }
 
 /// The waiting end of a [`Completion`].
-#[derive(Default)]
 pub(crate) struct Request {
-    /// Set under the lock.
-    done: AtomicBool,
-    /// Spares the lock in the usual case.
-    is_ok: AtomicBool,
-    state: Mutex<State>,
+    flags: AtomicU8,
+    pub(crate) has_receives: bool,
+    pub(crate) posted: Option<Posted>,
+    state: Mutex<Option<Box<State>>>,
 }
 
 impl Request {
     #[inline]
     pub(crate) fn is_done(&self) -> bool {
-        self.done.load(Ordering::Acquire)
+        self.flags.load(Acquire) & DONE != 0
+    }
+
+    /// Changes the state, unless the call has ended.
+    fn before_end(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.state);
+        if self.flags.fetch_or(HAS_STATE, AcqRel) & DONE == 0 {
+            change(state.get_or_insert_default());
+        }
     }
 
     /// Meaningful once the call is done.
     #[inline]
     pub(crate) fn outcome(&self) -> Outcome {
-        match self.is_done() && self.is_ok.load(Ordering::Relaxed) {
-            true => Outcome::Done,
-            false => lock(&self.state).outcome.clone(),
+        match self.flags.load(Acquire) {
+            DONE => Outcome::Done,
+            _ => lock(&self.state).as_ref().map_or(Outcome::Done, |state| state.outcome.clone()),
         }
     }
 
     /// Wakes `waker` when the call ends, and says whether it has ended already.
     pub(crate) fn is_done_or_wake(&self, waker: &Waker) -> bool {
-        let mut state = lock(&self.state);
-        if !self.is_done() && !state.wakers.iter().any(|known| known.will_wake(waker)) {
-            state.wakers.push(waker.clone());
-        }
+        self.before_end(|State { wakers, .. }| {
+            if !wakers.iter().any(|known| known.will_wake(waker)) {
+                wakers.push(waker.clone());
+            }
+        });
         self.is_done()
     }
 
     /// Drops `orphan` once the call has ended.
     pub(crate) fn keep_until_done(&self, orphan: Box<dyn Send>) {
-        let mut state = lock(&self.state);
-        if !self.is_done() {
-            state.orphan = Some(orphan);
+        self.before_end(|state| state.orphan = Some(orphan));
+    }
+
+    #[inline]
+    fn record_end(&self, error: Option<&Error>) {
+        self.posted.iter().for_each(|it| it.recorder.end(it.entries.clone(), error));
+    }
+
+    /// Ends a call whose state is in use.
+    #[inline(never)]
+    fn end_with_state(&self) {
+        let mut guard = lock(&self.state);
+        let State { outcome, wakers, orphan, transpositions } =
+            &mut **guard.get_or_insert_default();
+        match outcome {
+            Outcome::Done => transpositions.drain(..).for_each(Transposition::apply),
+            Outcome::Cancelled | Outcome::Failed(_) => transpositions.clear(),
         }
+        let (wakers, orphan) = (mem::take(wakers), orphan.take());
+        self.flags.fetch_or(DONE, AcqRel);
+        drop(guard);
+        // This is the user's code, on a thread that other calls depend on.
+        wakers.into_iter().for_each(|waker| _ = contain(|| waker.wake()));
+        contain(|| drop(orphan));
     }
 }
 
@@ -84,57 +129,69 @@ impl Request {
 /// fails the call.
 pub struct Completion {
     request: Arc<Request>,
-    outcome: Option<Outcome>,
-    pub(crate) record: Option<(Arc<Recorder>, Range<u64>)>,
-    pub(crate) transpositions: Vec<Transposition>,
+    has_outcome: bool,
 }
 
 impl Completion {
-    pub(crate) fn new() -> (Self, Arc<Request>) {
-        let request = Arc::<Request>::default();
-        let (outcome, record, transpositions) = Default::default();
-        (Self { request: request.clone(), outcome, record, transpositions }, request)
+    #[inline(always)]
+    pub(crate) fn new(ops: &[Op<'_>], posted: Option<Posted>) -> (Self, Arc<Request>) {
+        let (flags, state) = Default::default();
+        let has_receives = ops.iter().any(|op| op.kind == OpKind::Recv);
+        let request = Arc::new(Request { flags, has_receives, posted, state });
+        (Self { request: request.clone(), has_outcome: false }, request)
+    }
+
+    /// Has these applied if the call succeeds.
+    pub(crate) fn then_apply(&self, transpositions: Vec<Transposition>) {
+        self.request.before_end(|state| state.transpositions = transpositions);
     }
 
     /// Ends the call.
+    #[inline]
     pub fn finish(mut self, outcome: Result<()>) {
         self.note(outcome);
     }
 
     /// Ends a call some of whose receives were withdrawn.
     pub fn cancel(mut self) {
-        self.outcome = Some(Outcome::Cancelled);
+        self.has_outcome = true;
+        self.request.before_end(|state| state.outcome = Outcome::Cancelled);
     }
 
     /// Notes how a part of the call ended. The first error counts.
+    #[inline]
     pub(crate) fn note(&mut self, outcome: Result<()>) {
-        if !matches!(self.outcome, Some(Outcome::Failed(_))) {
-            self.outcome = Some(outcome.map_or_else(Outcome::Failed, |()| Outcome::Done));
-        }
+        self.has_outcome = true;
+        outcome.unwrap_or_else(|error| self.fail(error));
+    }
+
+    #[cold]
+    fn fail(&self, error: Error) {
+        self.request.before_end(|state| {
+            if !matches!(state.outcome, Outcome::Failed(_)) {
+                state.outcome = Outcome::Failed(error);
+            }
+        });
     }
 }
 
 impl Drop for Completion {
+    #[inline]
     fn drop(&mut self) {
-        let outcome = self.outcome.take().unwrap_or_else(|| {
-            Outcome::Failed(Error::new(ErrorKind::Backend, "the backend gave the call up"))
-        });
-        if matches!(outcome, Outcome::Done) {
-            self.transpositions.drain(..).for_each(Transposition::apply);
+        if !self.has_outcome {
+            self.fail(Error::new(ErrorKind::Backend, "the backend gave the call up"));
         }
-        if let Some((recorder, entries)) = self.record.take() {
-            let error = if let Outcome::Failed(error) = &outcome { Some(error) } else { None };
-            recorder.end(entries, error);
+        let request = &*self.request;
+        match request.flags.load(Acquire) {
+            0 => request.record_end(None),
+            _ => match request.outcome() {
+                Outcome::Failed(error) => request.record_end(Some(&error)),
+                _ => request.record_end(None),
+            },
         }
-        let mut state = lock(&self.request.state);
-        self.request.is_ok.store(matches!(outcome, Outcome::Done), Ordering::Relaxed);
-        state.outcome = outcome;
-        self.request.done.store(true, Ordering::Release);
-        let (wakers, orphan) = (mem::take(&mut state.wakers), state.orphan.take());
-        drop(state);
-        // This is the user's code, on a thread that other calls depend on.
-        wakers.into_iter().for_each(|waker| _ = contain(|| waker.wake()));
-        contain(|| drop(orphan));
+        if request.flags.compare_exchange(0, DONE, AcqRel, Acquire).is_err() {
+            request.end_with_state();
+        }
     }
 }
 

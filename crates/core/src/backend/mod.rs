@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use completion::{Completion, contain};
-pub(crate) use completion::{Outcome, Request};
+pub(crate) use completion::{Outcome, Posted, Request};
 pub use op::{EnvelopeSlot, Op};
 pub use progress::Progress;
 pub(crate) use signature::name_all;

@@ -24,6 +24,16 @@ pub unsafe trait Progress: Send + Sync {
     /// As for `run`, and all that `ops` point to stays valid until `completion` is finished.
     unsafe fn start(&self, ops: &[Op<'_>], context: Context, completion: Completion) -> u64;
 
+    /// Does all of the send `op` if that takes no waiting, and otherwise nothing. It spares the
+    /// call its completion.
+    ///
+    /// # Safety
+    /// As for `run`.
+    unsafe fn try_send(&self, op: &Op<'_>) -> bool {
+        let _ = op;
+        false
+    }
+
     /// Advances the world's pending calls until `is_done`, which one of their completions makes true, and
     /// says whether that happened within `timeout`. With a zero timeout it advances them once.
     fn wait(&self, is_done: &dyn Fn() -> bool, timeout: Duration) -> bool;

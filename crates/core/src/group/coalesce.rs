@@ -1,12 +1,17 @@
 //! Reducing many small buffers as one.
 #![allow(unsafe_code)]
 
+use smallvec::SmallVec;
+
 use super::Group;
 use crate::backend::{Op, RawBuf, fingerprint};
 use crate::{BufMut, DType, Device, OpKind, ReduceOp, Result};
 
 /// From this size on, copying a buffer twice costs more than a call of its own.
 const SMALL_BYTES: usize = 8 << 10;
+
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
 
 impl Group {
     /// Reduces several buffers in place, in one call. All ranks pass the same lengths.
@@ -33,29 +38,30 @@ impl Group {
         let is_small = |it: &&RawBuf| {
             (it.device, it.dtype) == (Device::Host, dtype) && it.count * dtype.size() < limit
         };
-        let small = || buffers.iter().filter(is_small);
-        let count: usize = small().map(|it| it.count).sum();
-        let mut words = Vec::<u64>::with_capacity((count * dtype.size()).div_ceil(8));
-        let packed = RawBuf::host(words.as_mut_ptr().cast(), count, dtype);
-        let places = || {
-            small().scan(packed.ptr, |next, it| {
-                let (place, len) = (*next, it.count * dtype.size());
-                *next = place.wrapping_add(len);
-                Some((it.ptr, place, len))
-            })
-        };
+        let small = || buffers.iter().filter(is_small).map(|it| (it.ptr, it.count * dtype.size()));
+        let bytes: usize = small().map(|(_, len)| len).sum();
+        let mut lines = Vec::<CacheLine>::with_capacity(bytes.div_ceil(size_of::<CacheLine>()));
+        let packed = RawBuf::host(lines.as_mut_ptr().cast(), bytes / dtype.size(), dtype);
         let joined = (small().next().is_some() || buffers.is_empty()).then(|| op(packed));
         let others = buffers.iter().filter(|it| !is_small(it)).map(|&it| op(it));
-        let mut ops: Vec<_> = joined.into_iter().chain(others).collect();
+        let mut ops: SmallVec<[_; 1]> = joined.into_iter().chain(others).collect();
         if ops[0].input.device == Device::Host {
             // Ranks whose lengths differ but begin or add up alike must not match.
             ops[0].rows = fingerprint(buffers.iter().map(|it| it.count)) as usize | 2;
         }
         // SAFETY: the caller vouches for the buffers, and `packed` has room for the small ones.
         unsafe {
-            places().for_each(|(buffer, place, len)| place.copy_from_nonoverlapping(buffer, len));
+            let mut place = packed.ptr;
+            for (buffer, len) in small() {
+                place.copy_from_nonoverlapping(buffer, len);
+                place = place.add(len);
+            }
             self.run_ops(&ops)?;
-            places().for_each(|(buffer, place, len)| buffer.copy_from_nonoverlapping(place, len));
+            // Backwards, since the end is what the cache still holds.
+            for (buffer, len) in small().rev() {
+                place = place.sub(len);
+                buffer.copy_from_nonoverlapping(place, len);
+            }
         }
         Ok(())
     }

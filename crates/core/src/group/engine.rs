@@ -156,6 +156,22 @@ impl Engine {
         Ok((Some(self.enter(op.input.device, site)?), self.calls.refusals.take()))
     }
 
+    /// Whether `op` is a send that could be done there and then.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline(always)]
+    pub(super) unsafe fn try_send(&self, op: &Op<'_>, site: Site) -> bool {
+        let is_sent = (op.kind, op.input.device) == (OpKind::Send, Device::Host)
+            && !self.calls.is_aborted.load(Ordering::Acquire)
+            // SAFETY: the caller's promise is passed on.
+            && self.host.progress().is_some_and(|progress| unsafe { progress.try_send(op) });
+        if is_sent {
+            self.recorder.end(self.recorder.begin(std::slice::from_ref(op), 0, site), None);
+        }
+        is_sent
+    }
+
     /// [`run`](Self::run), compiled without its loops.
     ///
     /// # Safety

@@ -147,6 +147,7 @@ impl Group {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match ops {
+                [op] if self.engine.try_send(op, Location::caller()) => Ok(()),
                 [op] => self.engine.run_one(op, self.caller()),
                 _ => self.engine.run_batch(ops, self.caller()),
             }

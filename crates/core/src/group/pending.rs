@@ -176,11 +176,11 @@ impl<B> Drop for Pending<B> {
         }
         let (has_ended, engine) = (work.has_ended(), &work.engine);
         let buffers = ManuallyDrop::into_inner(buffers);
-        if !has_ended {
+        if let Some(request) = work.request.as_ref().filter(|_| !has_ended) {
             let sender = engine.world.orphans.get_or_init(start_dropping).clone();
             engine.calls.orphans.fetch_add(1, Relaxed);
             let orphan = Orphan(Some(((self.erase)(buffers), KeepOpen(engine.clone()))), sender);
-            work.request.keep_until_done(Box::new(orphan));
+            request.keep_until_done(Box::new(orphan));
         }
     }
 }

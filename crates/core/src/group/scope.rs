@@ -5,22 +5,27 @@ use std::marker::PhantomData;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::Group;
 use super::work::Work;
 use crate::backend::{Op, Outcome};
 use crate::fork::lock;
 use crate::{Call, Result};
 
+type Started = Mutex<SmallVec<[Work; 2]>>;
+
 /// Where calls on borrowed buffers run in the background. See [`Group::scope`].
 #[derive(Debug)]
 pub struct Scope<'scope, 'env: 'scope> {
     group: &'env Group,
-    started: Mutex<Vec<Work>>,
+    started: Started,
     invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 impl<'scope> Scope<'scope, '_> {
     /// Starts `call`. Its arguments are checked now.
+    #[inline(always)]
     #[track_caller]
     pub fn start(&'scope self, call: Call<'scope>) -> Result<Work> {
         self.start_ops(&[call.0])
@@ -35,14 +40,18 @@ impl<'scope> Scope<'scope, '_> {
         self.start_ops(Call::ops(&Vec::from_iter(calls)))
     }
 
+    #[inline(always)]
     #[track_caller]
     fn start_ops(&self, ops: &[Op<'scope>]) -> Result<Work> {
         // SAFETY: the buffers are borrowed for `'scope`, and `Group::scope` waits for all of
         // `started` before that ends.
         let work = unsafe { self.group.engine.start(ops, self.group.caller())? };
+        if work.request.is_none() {
+            return Ok(work);
+        }
         let mut started = lock(&self.started);
         if started.len() == started.capacity() {
-            let has_failed = |it: &Work| matches!(it.request.outcome(), Outcome::Failed(_));
+            let has_failed = |it: &Work| matches!(it.ending(), Outcome::Failed(_));
             started.retain(|it| !it.has_ended() || has_failed(it));
             let kept = started.len();
             started.reserve(kept);
@@ -53,7 +62,7 @@ impl<'scope> Scope<'scope, '_> {
 }
 
 /// Waits for the calls when dropped, so that no panic can end their borrows early.
-struct WaitForAll<'a>(&'a Mutex<Vec<Work>>);
+struct WaitForAll<'a>(&'a Started);
 
 impl Drop for WaitForAll<'_> {
     fn drop(&mut self) {
@@ -62,7 +71,7 @@ impl Drop for WaitForAll<'_> {
 }
 
 /// Aborts the group when dropped, if calls are pending.
-struct AbortIfPending<'a>(&'a Group, &'a Mutex<Vec<Work>>);
+struct AbortIfPending<'a>(&'a Group, &'a Started);
 
 impl Drop for AbortIfPending<'_> {
     fn drop(&mut self) {
@@ -89,8 +98,10 @@ impl Group {
         let abort = AbortIfPending(self, &scope.started);
         let value = body(&scope)?;
         std::mem::forget(abort);
-        drop(wait);
-        lock(&scope.started).iter().try_for_each(|work| work.outcome().map(drop))?;
+        let started = lock(&scope.started);
+        started.iter().for_each(|work| _ = work.wait_timeout(Duration::MAX));
+        std::mem::forget(wait);
+        started.iter().try_for_each(|work| work.outcome().map(drop))?;
         Ok(value)
     }
 }

@@ -1,30 +1,47 @@
 //! Starting a call: in the backend if that can, and otherwise on a thread.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::engine::{Caller, Engine};
 use super::lanes::{self, Job};
 use super::rows::{Transposition, has_rows};
 use super::sequence::Refused;
-use super::work::{Posted, Work};
-use crate::backend::{Completion, Context, Op, Progress, contain};
+use super::work::Work;
+use crate::backend::{Completion, Context, Op, Posted, Progress, Request, contain};
 use crate::fork::lock;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
 
 impl Engine {
     /// # Safety
     /// What `ops` point to must stay valid and unused until the work is done.
+    #[inline(always)]
     pub(super) unsafe fn start(self: &Arc<Self>, ops: &[Op<'_>], caller: Caller) -> Result<Work> {
         self.check(ops, caller.site)?;
-        let (completion, request) = Completion::new();
-        let has_receives = ops.iter().any(|op| op.kind == OpKind::Recv);
-        let work = |posted| Work { request, engine: self.clone(), posted, has_receives };
+        let is_receive = |op: &Op<'_>| (op.kind, op.input.device) == (OpKind::Recv, Device::Host);
+        // SAFETY: the caller's promise is passed on.
+        let request = unsafe {
+            match ops {
+                [op] if self.try_send(op, caller.site) => None,
+                _ => Some(match self.host.progress() {
+                    Some(it) if matches!(ops, [op] if is_receive(op)) => self.post(it, ops, caller),
+                    _ => self.start_any(ops, caller)?,
+                }),
+            }
+        };
+        Ok(Work { request, engine: self.clone() })
+    }
+
+    /// # Safety
+    /// As for [`start`](Self::start), and `ops` have been checked.
+    unsafe fn start_any(self: &Arc<Self>, ops: &[Op<'_>], caller: Caller) -> Result<Arc<Request>> {
         // Work on a device is only enqueued, which must happen in the order of the program.
         if ops.first().is_none_or(|op| op.input.device != Device::Host) || self.size() == 1 {
+            let (completion, request) = Completion::new(ops, None);
             // SAFETY: the caller's promise is passed on.
             completion.finish(unsafe { self.run(ops, caller) });
-            return Ok(work(None));
+            return Ok(request);
         }
         let (inside, refused) = self.admit(&ops[0], caller.site)?;
         if let Some(progress) = self.host.progress() {
@@ -34,15 +51,16 @@ impl Engine {
                 self.start_marker(refused.marker(), caller);
             }
             // SAFETY: the caller's promise is passed on.
-            return Ok(work(Some(unsafe { self.post(progress, ops, caller, completion) })));
+            return Ok(unsafe { self.post(progress, ops, caller) });
         }
+        let (completion, request) = Completion::new(ops, None);
         // SAFETY: the caller's promise is passed on.
         unsafe { self.queue(ops, refused, caller, completion) }.map_err(|error| {
             self.calls.refusals.add(refused);
             drop(inside);
             self.refuse(ops, ops[0].kind, caller.site, error)
         })?;
-        Ok(work(None))
+        Ok(request)
     }
 
     /// Like [`run`](Self::run). Behind started calls, each part of a batch takes its own turn.
@@ -64,38 +82,36 @@ impl Engine {
     pub(super) fn start_marker(&self, marker: Op<'_>, caller: Caller) {
         if let Some(progress) = self.host.progress() {
             // SAFETY: a marker has no buffers.
-            unsafe { self.post(progress, &[marker], caller, Completion::new().0) };
+            unsafe { self.post(progress, &[marker], caller) };
         }
     }
 
     /// # Safety
     /// As for [`start`](Self::start), and a collective has been admitted.
-    unsafe fn post(
-        &self,
-        progress: &dyn Progress,
-        ops: &[Op<'_>],
-        caller: Caller,
-        mut completion: Completion,
-    ) -> Posted {
+    #[inline(always)]
+    unsafe fn post(&self, progress: &dyn Progress, ops: &[Op<'_>], caller: Caller) -> Arc<Request> {
         let (kind, mut sequence) = (ops[0].kind, 0);
         if kind.is_collective() {
             sequence = self.calls.on_host.next();
             self.calls.on_host.advance(ops.len());
         }
         let entries = self.recorder.begin(ops, sequence, caller.site);
-        completion.record = Some((self.recorder.clone(), entries));
+        let posted =
+            Posted { id: 0.into(), kind, sequence, recorder: self.recorder.clone(), entries };
+        let (completion, request) = Completion::new(ops, Some(posted));
         let context = Context::new(sequence, caller.timeout);
         // SAFETY: the caller's promise is passed on, and the completion owns any added buffer.
         let id = unsafe {
             if ops.iter().any(has_rows) {
-                let redirected;
-                (redirected, completion.transpositions) = Transposition::prepare(ops);
+                let (redirected, transpositions) = Transposition::prepare(ops);
+                completion.then_apply(transpositions);
                 progress.start(&redirected, context, completion)
             } else {
                 progress.start(ops, context, completion)
             }
         };
-        Posted { id, kind, sequence }
+        request.posted.iter().for_each(|posted| posted.id.store(id, Relaxed));
+        request
     }
 
     /// # Safety

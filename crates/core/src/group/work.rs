@@ -5,46 +5,60 @@ use std::future::poll_fn;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
-use crate::backend::{Outcome, Progress, Request};
-use crate::{Device, Error, ErrorKind, OpKind, Result};
+use crate::backend::{Outcome, Posted, Progress, Request};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// How long a wait for calls of several worlds advances them itself, before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// A call that the backend itself has started.
-#[derive(Clone, Copy)]
-pub(super) struct Posted {
-    pub(super) id: u64,
-    pub(super) kind: OpKind,
-    pub(super) sequence: u64,
-}
-
 /// A started call. It is a future too, under any executor.
 pub struct Work {
-    pub(super) request: Arc<Request>,
+    /// `None` if the call ended well as it was started.
+    pub(super) request: Option<Arc<Request>>,
     pub(super) engine: Arc<Engine>,
-    pub(super) posted: Option<Posted>,
-    pub(super) has_receives: bool,
 }
 
 impl Work {
+    #[inline]
     pub(super) fn share(&self) -> Self {
-        Self { request: self.request.clone(), engine: self.engine.clone(), ..*self }
+        Self { request: self.request.clone(), engine: self.engine.clone() }
     }
 
+    #[inline]
+    fn is_request_done(&self) -> bool {
+        self.request.as_deref().is_none_or(Request::is_done)
+    }
+
+    fn is_done_or_wake(&self, waker: &Waker) -> bool {
+        self.request.as_ref().is_none_or(|request| request.is_done_or_wake(waker))
+    }
+
+    /// Meaningful once the call has ended.
+    #[inline]
+    pub(super) fn ending(&self) -> Outcome {
+        self.request.as_deref().map_or(Outcome::Done, Request::outcome)
+    }
+
+    #[inline]
+    fn posted(&self) -> Option<&Posted> {
+        self.request.as_ref()?.posted.as_ref()
+    }
+
+    #[inline]
     fn progress(&self) -> Option<&dyn Progress> {
-        self.posted.and_then(|_| self.engine.host.progress())
+        self.posted().and_then(|_| self.engine.host.progress())
     }
 
     /// In a forked child there is nothing to wait for.
     #[inline]
     pub(super) fn has_ended(&self) -> bool {
-        self.request.is_done() || self.engine.owner.is_inherited()
+        self.is_request_done() || self.engine.owner.is_inherited()
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -53,6 +67,7 @@ impl Work {
     }
 
     /// Waits for the call to end.
+    #[inline]
     pub fn wait(self) -> Result<()> {
         self.wait_timeout(Duration::MAX);
         self.result()
@@ -63,7 +78,7 @@ impl Work {
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         self.has_ended()
             || match self.progress() {
-                Some(progress) => progress.wait(&|| self.request.is_done(), timeout),
+                Some(progress) => progress.wait(&|| self.is_request_done(), timeout),
                 None => wait_any([self], timeout).is_some(),
             }
     }
@@ -76,17 +91,17 @@ impl Work {
     /// Withdraws the call's receives that have matched no message yet, and says whether there were
     /// any. The call then ends as [`Aborted`](ErrorKind::Aborted), and the group goes on.
     pub fn cancel(&self) -> Result<bool> {
-        if self.has_ended() || !self.has_receives {
+        if self.has_ended() || !self.request.as_ref().is_some_and(|it| it.has_receives) {
             return Ok(false);
         }
-        match self.progress().zip(self.posted) {
-            Some((progress, posted)) => Ok(progress.cancel(posted.id)),
+        match self.progress().zip(self.posted()) {
+            Some((progress, posted)) => Ok(progress.cancel(posted.id.load(Relaxed))),
             None => Err(self.engine.lacks(Device::Host, "cancel a receive")),
         }
     }
 
     pub(super) fn poll_done(&self, context: &Context<'_>) -> Poll<()> {
-        if self.is_done() || self.request.is_done_or_wake(context.waker()) {
+        if self.is_done() || self.is_done_or_wake(context.waker()) {
             return Poll::Ready(());
         }
         self.progress().inspect(|progress| progress.hand_over());
@@ -94,18 +109,20 @@ impl Work {
     }
 
     /// How the call ended, which it has; `false` if it was cancelled.
+    #[inline]
     pub(super) fn outcome(&self) -> Result<bool> {
         self.engine.owner.check()?;
-        match (self.request.outcome(), self.posted) {
+        match (self.ending(), self.posted()) {
             (Outcome::Done, _) => Ok(true),
             (Outcome::Cancelled, _) => Ok(false),
             (Outcome::Failed(error), None) => Err(error),
-            (Outcome::Failed(error), Some(Posted { kind, sequence, .. })) => {
+            (Outcome::Failed(error), Some(&Posted { kind, sequence, .. })) => {
                 Err(self.engine.failed(kind, sequence, error))
             }
         }
     }
 
+    #[inline]
     pub(super) fn result(&self) -> Result<()> {
         self.outcome()?.then_some(()).ok_or_else(|| {
             Error::new(ErrorKind::Aborted, "the receive was cancelled")
@@ -158,7 +175,7 @@ pub fn wait_any<'a, W: AsRef<Work> + ?Sized + 'a>(
     if calls.is_empty() || first_ended().is_some() {
         return first_ended();
     }
-    let mut groups: Vec<_> = calls.iter().filter(|call| call.posted.is_some()).collect();
+    let mut groups: Vec<_> = calls.iter().filter(|call| call.posted().is_some()).collect();
     // The groups of a world advance together.
     groups.sort_unstable_by_key(|call| Arc::as_ptr(&call.engine.world));
     groups.dedup_by_key(|call| Arc::as_ptr(&call.engine.world));
@@ -176,7 +193,7 @@ pub fn wait_any<'a, W: AsRef<Work> + ?Sized + 'a>(
             return first_ended();
         }
         let waker = this_thread();
-        if !calls.iter().any(|call| call.request.is_done_or_wake(&waker)) {
+        if !calls.iter().any(|call| call.is_done_or_wake(&waker)) {
             backends().for_each(Progress::hand_over);
             thread::park_timeout(left);
         }
