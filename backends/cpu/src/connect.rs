@@ -17,9 +17,10 @@ use crate::control::Member;
 use crate::endpoint::{Identity, Running};
 use crate::group::Group;
 use crate::members::Members;
+use crate::pace::Pace;
 use crate::shm::{Handoff, Layout, Segment};
 use crate::sys::{self, Doorbell, FileSocket};
-use crate::wait::{Pace, Poll, Stop};
+use crate::wait::{Poll, Stop};
 
 /// Raised whenever ranks of two builds could not work together.
 const PROTOCOL: u32 = 4;

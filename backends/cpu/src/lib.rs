@@ -39,6 +39,7 @@ mod form;
 mod group;
 mod members;
 mod messages;
+mod pace;
 mod reduce;
 mod schedule;
 mod shared;

@@ -31,9 +31,10 @@ pub(crate) use thread::{Identity, Running};
 use crate::config::Config;
 use crate::group::Group;
 use crate::members::GroupId;
+use crate::pace::Pace;
 use crate::reduce::Vectors;
 use crate::shm::{Bell, Segment};
-use crate::wait::{Look, Pace};
+use crate::wait::Look;
 
 pub(crate) struct Endpoint {
     pub(crate) config: Config,

@@ -24,9 +24,10 @@ use crate::config::Config;
 use crate::control::Message;
 use crate::group::Group;
 use crate::members::{GroupId, Members};
+use crate::pace::Pace;
 use crate::reduce::Vectors;
 use crate::sys::Doorbell;
-use crate::wait::{Look, Pace};
+use crate::wait::Look;
 
 /// Subgroups' ids are hashes.
 const WORLD: GroupId = 1;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::protocol::{Cursor, Record};
 use super::segment::{PipeView, Segment};
-use crate::wait::Pace;
+use crate::pace::Pace;
 
 /// After a message of up to this size, lines are claimed only in time that is spent waiting anyway.
 const SHORT_BYTES: usize = 4 << 10;

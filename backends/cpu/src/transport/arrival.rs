@@ -192,6 +192,7 @@ impl Traffic {
             // It has no transfer if its payload was pushed first.
             Kind::Grant => {
                 if let Some(id) = self.requested.remove(&(rank, header.number())) {
+                    self.stop_expecting(streams, id, rank);
                     self.send_piece(streams, id, header);
                 }
             }

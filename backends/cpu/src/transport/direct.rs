@@ -13,7 +13,7 @@ use super::traffic::Traffic;
 use super::wire::Wire;
 use super::{RequestId, Started, Transfer, Transport};
 use crate::members::GroupId;
-use crate::wait::Pace;
+use crate::pace::Pace;
 
 /// The other end of a transfer. Its caller knows the peer sooner than a look at the group would.
 #[derive(Clone, Copy, Debug)]

@@ -318,6 +318,12 @@ impl Traffic {
         }
     }
 
+    /// A send that has been granted has nothing more to read, and reading would slow its writing.
+    pub(super) fn stop_expecting(&mut self, streams: &mut Streams, id: TransferId, rank: usize) {
+        let did_expect = std::mem::take(&mut self.transfer(id).expects);
+        streams.get(self.members.peers[rank]).expected -= usize::from(did_expect);
+    }
+
     /// Makes the streams from all members, since a pipe is read only once it has one.
     pub(super) fn open_all(&mut self, streams: &mut Streams) {
         if !std::mem::replace(&mut self.has_opened_all, true) {

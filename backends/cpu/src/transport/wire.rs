@@ -3,7 +3,9 @@
 use std::io::{self, BufReader, IoSlice, Read};
 use std::sync::Arc;
 
-use socket2::SockRef;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, send, sendmsg};
+
+use smallvec::SmallVec;
 
 use crate::shm::Pipe;
 use crate::sys;
@@ -19,7 +21,7 @@ pub(super) struct Socket(Arc<dist_net::Stream>);
 
 impl Read for Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        (&**self.0).read(into)
+        Ok(rustix::net::recv(&*self.0, into, RecvFlags::empty())?.0)
     }
 }
 
@@ -53,18 +55,18 @@ impl Wire {
     pub(super) fn write(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
         let socket = match self {
             Self::Pipe(pipe) => return Ok(pipe.write(head, body)),
-            Self::Socket(socket) => SockRef::from(&*socket.get_ref().0),
+            Self::Socket(socket) => &*socket.get_ref().0,
             Self::Absent(_) | Self::Closed => return Ok(0),
         };
         let written = if head.len() + body.len() <= JOINED_BYTES {
-            let mut joined = [0; JOINED_BYTES];
-            let joined = &mut joined[..head.len() + body.len()];
-            joined[..head.len()].copy_from_slice(head);
-            joined[head.len()..].copy_from_slice(body);
-            dist_net::attempt(|| socket.send_with_flags(joined, sys::SEND_FLAGS))
+            let mut joined = SmallVec::<[u8; JOINED_BYTES]>::new();
+            [head, body].into_iter().for_each(|part| joined.extend_from_slice(part));
+            let joined = &joined[..];
+            dist_net::attempt(|| Ok(send(socket, joined, sys::SEND_FLAGS)?))
         } else {
             let parts = [IoSlice::new(head), IoSlice::new(body)];
-            dist_net::attempt(|| socket.send_vectored_with_flags(&parts, sys::SEND_FLAGS))
+            let nothing = &mut SendAncillaryBuffer::default();
+            dist_net::attempt(|| Ok(sendmsg(socket, &parts, nothing, sys::SEND_FLAGS)?))
         };
         written.map(|written| written.unwrap_or(0))
     }
