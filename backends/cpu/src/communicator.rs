@@ -15,7 +15,7 @@ use dist_core::{Envelope, Error, Result};
 use crate::endpoint::Running;
 use crate::group::Group;
 use crate::members::Members;
-use crate::transport::{RequestId, Started};
+use crate::transport::{RequestId, Started, Transfer};
 use crate::wait::{Look, Poll};
 
 /// From this size on, a started call is worth waking the endpoint's thread for.
@@ -127,7 +127,10 @@ unsafe impl Progress for CpuCommunicator {
 
     unsafe fn try_send(&self, op: &Op<'_>) -> bool {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.group.try_send(op) }
+        let is_sent = unsafe { self.group.try_send(&Transfer::sending(op)) };
+        self.group.endpoint.note_caller();
+        self.group.endpoint.catch_up();
+        is_sent
     }
 
     fn wait(&self, is_done: &dyn Fn() -> bool, timeout: Duration) -> bool {

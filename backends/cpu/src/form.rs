@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use dist_core::{GroupOptions, Result};
-use smallvec::smallvec;
 
 use crate::collectives::{Algorithm, Runner, Waiter, block_on};
 use crate::group::Group;
@@ -66,7 +65,7 @@ impl Group {
             let ([to, from], [mine, theirs]) = (self.members.around(distance), &mut *words);
             let transfer =
                 |is_send, rank, word: *mut u64| Transfer::new(is_send, rank, call, word.cast(), 8);
-            let transfers = smallvec![transfer(true, to, mine), transfer(false, from, theirs)];
+            let transfers = [transfer(true, to, mine), transfer(false, from, theirs)];
             // SAFETY: the caller keeps the words until the group has failed, if this does.
             unsafe { waiter.exchange(transfers, 0).await? };
             words[0] = words[0].max(words[1]);

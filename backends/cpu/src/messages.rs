@@ -14,8 +14,8 @@ use crate::wait::{Look, Poll, Stop};
 
 impl Group {
     #[inline(always)]
-    fn address(&self, op: &Op<'_>) -> Address {
-        Address { group: self.id, peer: self.members.peers[op.peer] }
+    fn address(&self, transfer: &Transfer) -> Address {
+        Address { group: self.id, peer: self.members.peers[transfer.rank.unwrap_or(0)] }
     }
 
     #[inline]
@@ -25,28 +25,36 @@ impl Group {
         transfers
     }
 
+    /// Whether a send could be done there and then. `catch_up` must follow.
+    ///
     /// # Safety
-    /// As for [`Progress::try_send`](dist_core::backend::Progress::try_send).
+    /// Its buffer is valid and not in use elsewhere.
     #[inline(always)]
-    pub(crate) unsafe fn try_send(&self, op: &Op<'_>) -> bool {
-        let transfer = Transfer::sending(op);
+    pub(crate) unsafe fn try_send(&self, transfer: &Transfer) -> bool {
+        let to = self.address(transfer);
         // SAFETY: the caller's promise is passed on.
-        let is_sent =
-            unsafe { self.endpoint.lock().transport.send_at_once(self.address(op), &transfer) };
-        self.endpoint.note_caller();
-        is_sent
+        self.endpoint.act_within(|state| unsafe { state.transport.send_at_once(to, transfer) })
     }
 
+    /// Whether a receive could be done within the time that a peer in step would need.
+    ///
     /// # Safety
-    /// The buffer of the receive `op` is valid.
+    /// Its buffer is valid and not in use elsewhere.
     #[inline(always)]
-    unsafe fn try_receive(&self, op: &Op<'_>) -> bool {
-        let (endpoint, transfer) = (&*self.endpoint, Transfer::of(op, self.members.rank));
+    pub(crate) unsafe fn try_receive(&self, transfer: &Transfer) -> bool {
+        let (endpoint, from) = (&*self.endpoint, self.address(transfer));
         endpoint.note_caller();
         // SAFETY: the caller's promise is passed on.
-        endpoint.act(|it| unsafe {
-            it.transport.receive_at_once(self.address(op), &transfer, &endpoint.pace)
-        })
+        let look = |it: &mut State| unsafe {
+            it.transport.receive_at_once(from, transfer, &endpoint.pace)
+        };
+        let mut looks = endpoint.pace.socket_looks;
+        loop {
+            match endpoint.act(look) {
+                None if looks > 0 && !endpoint.has_background_work() => looks -= 1,
+                outcome => return outcome == Some(true),
+            }
+        }
     }
 
     /// # Safety
@@ -56,7 +64,11 @@ impl Group {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match ops {
-                [op @ Op { kind: OpKind::Recv, .. }] if self.try_receive(op) => Ok(()),
+                [op @ Op { kind: OpKind::Recv, .. }]
+                    if self.try_receive(&Transfer::of(op, self.members.rank)) =>
+                {
+                    Ok(())
+                }
                 _ => self.post_and_wait(ops, timeout),
             }
         }
@@ -97,10 +109,10 @@ impl Group {
         if let [op @ Op { kind: OpKind::Recv, .. }] = ops {
             let (transfer, mut state) = (Transfer::of(op, self.members.rank), self.endpoint.lock());
             if let Some(RequestId(request)) =
-                state.transport.deferrable(self.address(op), &transfer)
+                state.transport.deferrable(self.address(&transfer), &transfer)
             {
                 // SAFETY: the caller's promise, and the completion ends with the request or the group.
-                unsafe { state.transport.defer(self.address(op), transfer, started) };
+                unsafe { state.transport.defer(self.address(&transfer), transfer, started) };
                 drop(state);
                 self.endpoint.leave_to_thread();
                 return request;

@@ -34,6 +34,8 @@ pub(crate) struct Pace {
     /// How many looks a glance has, and how many pauses come before each.
     looks: u32,
     pauses: u32,
+    /// How many times a receive tries a socket before it is posted.
+    pub(crate) socket_looks: u32,
     /// Beside unrelated load a yield costs a whole time slice, while a sleeper is woken at once.
     yields_banned_until: AtomicU64,
     last_ban: AtomicU64,
@@ -45,7 +47,8 @@ impl Pace {
         let (yields_banned_until, last_ban) = Default::default();
         let looks = spin.min(GLANCE).div_duration_f32(BETWEEN_LOOKS) as u32;
         let pauses = (BETWEEN_LOOKS.div_duration_f32(time_a_pause()).round() as u32).max(1);
-        Self { spin: spin.as_nanos() as Nanos, looks, pauses, yields_banned_until, last_ban }
+        let (spin, socket_looks) = (spin.as_nanos() as Nanos, looks);
+        Self { spin, looks, pauses, socket_looks, yields_banned_until, last_ban }
     }
 
     /// Spins on `look`, which only reads memory, for as long as a peer in step would need. After

@@ -120,7 +120,7 @@ impl Runner {
                         let (rank, span) = program.spans[at];
                         Transfer::new(at < sends.end, rank, call, locate(span), span.len)
                     };
-                    let transfers = (sends.start..receives.end).map(transfer).collect();
+                    let transfers = (sends.start..receives.end).map(transfer);
                     // SAFETY: the spans lie in valid buffers, and the simulation checks that no
                     // receive of a step overlaps another or a send.
                     unsafe { waiter.exchange(transfers, call.sequence()).await? };

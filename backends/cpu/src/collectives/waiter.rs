@@ -97,16 +97,25 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Moves all these messages of collective number `sequence` at once.
+    /// Moves all these messages of collective number `sequence` at once. Sends come first.
     ///
     /// # Safety
     /// Their buffers stay valid and unused until this returns `Ok`, or the group has failed.
     pub(crate) async unsafe fn exchange(
         &mut self,
-        transfers: SmallVec<[Transfer; 2]>,
+        transfers: impl IntoIterator<Item = Transfer>,
         sequence: u64,
     ) -> Result<(), Stop> {
         let (group, endpoint) = (self.group, &*self.group.endpoint);
+        let is_blocking = matches!(self.mode, Mode::Blocking(_));
+        // SAFETY: the caller's promise is passed on.
+        let is_done = |it: &Transfer| unsafe {
+            if it.is_send { group.try_send(it) } else { is_blocking && group.try_receive(it) }
+        };
+        let transfers = SmallVec::from_iter(transfers.into_iter().skip_while(is_done));
+        if is_blocking {
+            endpoint.catch_up();
+        }
         if transfers.is_empty() {
             return Ok(());
         }

@@ -91,7 +91,7 @@ impl Endpoint {
 
     /// Like [`act`](Self::act), from within a started collective. What follows may need that one's
     /// queue, so it waits for [`catch_up`](Self::catch_up).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn act_within<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = action(&mut state);
@@ -130,6 +130,11 @@ impl Endpoint {
     /// For a caller whose own call needs no turn: takes one only if there is other work.
     pub(crate) fn assist(&self, look: Look, own: &Group) -> bool {
         self.has_background_work.load(Relaxed) && self.drive(look, own, |_| ()).0
+    }
+
+    #[inline]
+    pub(crate) fn has_background_work(&self) -> bool {
+        self.has_background_work.load(Relaxed)
     }
 
     #[inline]

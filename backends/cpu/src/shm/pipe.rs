@@ -9,8 +9,8 @@ use crate::pace::Pace;
 
 /// After a message of up to this size, lines are claimed only in time that is spent waiting anyway.
 const SHORT_BYTES: usize = 4 << 10;
-/// A message that takes so many looks is a reply, and not one that was sent along with ours.
-const IDLE_LOOKS: u32 = 14;
+/// A reply that takes so many looks comes from a distant core.
+const IDLE_LOOKS: u32 = 9;
 
 #[derive(Debug)]
 pub(crate) struct Pipe {
@@ -22,6 +22,8 @@ pub(crate) struct Pipe {
     reader: Cursor,
     /// The record being read, and how much of it has been.
     reading: Option<(Record, usize)>,
+    /// Whether the last message came in reply to ours, so that the next will take its time too.
+    takes_turns: bool,
 }
 
 impl Pipe {
@@ -36,6 +38,7 @@ impl Pipe {
             writer: Cursor::new(segment.layout.pipe),
             reader: Cursor::new(segment.layout.pipe),
             reading: None,
+            takes_turns: false,
         })
     }
 
@@ -78,6 +81,7 @@ impl Pipe {
             let cell = segment.cell(self.outward, record.cell);
             cell.copy_from_nonoverlapping(head.as_ptr(), head.len());
         }
+        let record = Record { has_read: self.reader.parity(), ..record };
         self.writer.commit(segment.cell_stamp(self.outward, record.cell), record);
         segment.ring(self.peer);
         if record.bulk > SHORT_BYTES && taken == body.len() {
@@ -108,7 +112,7 @@ impl Pipe {
         }
         let mut looks = 0;
         let next = pace.glance(1, || {
-            if looks == IDLE_LOOKS {
+            if looks == IDLE_LOOKS && self.takes_turns {
                 self.claim_lines();
             }
             looks += 1;
@@ -127,6 +131,7 @@ impl Pipe {
             let from = self.body(self.inward, record, 8 * N);
             into.as_mut_ptr().copy_from_nonoverlapping(from, into.len());
         }
+        self.takes_turns = record.has_read == self.writer.parity();
         self.release(record);
         true
     }

@@ -191,6 +191,8 @@ pub(crate) struct Record {
     pub(crate) inline: usize,
     pub(crate) offset: usize,
     pub(crate) bulk: usize,
+    /// The writer's [`parity`](Cursor::parity) in the opposite pipe. It is only a hint.
+    pub(crate) has_read: bool,
 }
 
 impl Record {
@@ -222,6 +224,12 @@ impl Cursor {
         self.records as usize & (self.shape.cells - 1)
     }
 
+    /// Whether it has passed an odd number of records.
+    #[inline]
+    pub(crate) fn parity(&self) -> bool {
+        self.records % 2 == 1
+    }
+
     #[inline]
     fn bulk_offset(&self) -> usize {
         self.bulk as usize & (self.shape.bulk_bytes - 1)
@@ -230,7 +238,7 @@ impl Cursor {
     #[inline(always)]
     fn record(&self, inline: usize, bulk: usize) -> Record {
         let (inline, bulk) = (inline.min(INLINE_BYTES), bulk.min(self.longest()));
-        Record { cell: self.cell(), inline, offset: self.bulk_offset(), bulk }
+        Record { cell: self.cell(), inline, offset: self.bulk_offset(), bulk, has_read: false }
     }
 
     /// The most that one record can hold from here. Quarters let both ends work at once.
@@ -282,7 +290,8 @@ impl Cursor {
     #[inline(always)]
     pub(crate) fn commit(&mut self, stamp: &Stamp, record: Record) {
         self.advance(record);
-        stamp.0.store(self.records << 32 | (record.bulk << 8 | record.inline) as u64, Release);
+        let shape = record.bulk << 8 | record.inline << 1 | usize::from(record.has_read);
+        stamp.0.store(self.records << 32 | shape as u64, Release);
     }
 
     /// The next record, if it has come; `stamp` is that of [`cell`](Self::cell).
@@ -290,7 +299,8 @@ impl Cursor {
     pub(crate) fn peek(&self, stamp: &Stamp) -> Option<Record> {
         let word = stamp.0.load(Acquire);
         // Whatever the word holds, the record stays inside its cell and the ring.
-        let record = || self.record(word as u8 as usize, word as u32 as usize >> 8);
+        let (inline, bulk) = (word as u8 as usize >> 1, word as u32 as usize >> 8);
+        let record = || Record { has_read: word & 1 == 1, ..self.record(inline, bulk) };
         (word >> 32 == (self.records + 1) & u64::from(u32::MAX)).then(record)
     }
 

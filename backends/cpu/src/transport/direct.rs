@@ -1,5 +1,5 @@
-//! The short way for a lone message in shared memory: between its buffer and the pipe, past the
-//! matcher and the stream's queue. Each function does all of it or, if anything is in the way, nothing.
+//! The short way for a small message: between its buffer and the wire, past the matcher and the
+//! stream's queue. Each function does all of it or, if anything is in the way, nothing.
 #![allow(unsafe_code)]
 
 use std::slice;
@@ -7,11 +7,11 @@ use std::slice;
 use dist_core::backend::Completion;
 use smallvec::smallvec;
 
-use super::frame::Kind;
+use super::frame::{HEADER, Header, Kind};
 use super::stream::Stream;
 use super::traffic::Traffic;
-use super::wire::Wire;
-use super::{RequestId, Started, Transfer, Transport};
+use super::wire::{READ_BUFFER, Wire};
+use super::{Event, RequestId, Started, Transfer, Transport};
 use crate::members::GroupId;
 use crate::pace::Pace;
 
@@ -37,7 +37,8 @@ impl Transport {
     fn route(&mut self, to: Address, transfer: &Transfer) -> Option<(&mut Traffic, &mut Stream)> {
         let (traffic, rank) = (self.groups.get_mut(&to.group)?, transfer.rank?);
         let state = &traffic.peers[rank];
-        let is_usual = state.is_watched && !state.has_left && !traffic.has_failed;
+        let is_watched = state.is_watched || !transfer.is_message();
+        let is_usual = is_watched && !state.has_left && !traffic.has_failed;
         Some((traffic, self.streams.existing(to.peer).filter(|_| is_usual)?))
     }
 
@@ -47,16 +48,43 @@ impl Transport {
     pub(crate) unsafe fn send_at_once(&mut self, to: Address, transfer: &Transfer) -> bool {
         let Some((_, stream)) = self.route(to, transfer) else { return false };
         let header = transfer.header(Kind::Eager, to.group);
-        let is_clear = !stream.has_output() && !stream.is_gone && header.charge() <= stream.credit;
-        let (Wire::Pipe(pipe), true) = (&mut stream.wire, is_clear) else { return false };
+        if stream.has_frames()
+            || stream.is_broken
+            || stream.is_gone
+            || header.charge() > stream.credit
+        {
+            return false;
+        }
         // SAFETY: the caller's promise.
         let body = unsafe { slice::from_raw_parts(transfer.start, transfer.len) };
+        let Wire::Pipe(pipe) = &mut stream.wire else {
+            return self.send_on_socket(to.peer, header, body);
+        };
         let is_sent = pipe.write_whole(header.to_words(), body);
         stream.credit -= if is_sent { header.charge() } else { 0 };
         is_sent
     }
 
-    /// It waits for no more than a glance.
+    #[inline(never)]
+    fn send_on_socket(&mut self, peer: usize, header: Header, body: &[u8]) -> bool {
+        let stream = self.streams.get(peer);
+        if stream.wire.socket().is_none() || HEADER + body.len() > READ_BUFFER {
+            return false;
+        }
+        match stream.write_or_keep(header, body) {
+            Ok(()) => {
+                stream.credit -= header.charge();
+                self.needs_thread |= stream.has_frames();
+                true
+            }
+            Err(cause) => {
+                self.streams.events.push_back(Event::Broken(peer, cause.into()));
+                false
+            }
+        }
+    }
+
+    /// On a pipe it waits for a glance. `None` if a socket has nothing yet.
     ///
     /// # Safety
     /// The buffer is valid and not in use elsewhere.
@@ -66,20 +94,27 @@ impl Transport {
         to: Address,
         transfer: &Transfer,
         pace: &Pace,
-    ) -> bool {
+    ) -> Option<bool> {
         let is_first = self.deferred.is_none() && transfer.envelope.is_none();
-        let Some((traffic, stream)) = self.route(to, transfer) else { return false };
-        let is_clear = is_first && stream.is_between_frames() && traffic.matcher.is_empty();
-        let (Wire::Pipe(pipe), true) = (&mut stream.wire, is_clear) else { return false };
+        let Some((traffic, stream)) = self.route(to, transfer) else { return Some(false) };
+        if !(is_first && stream.is_between_frames() && traffic.matcher.is_empty()) {
+            return Some(false);
+        }
         let header = transfer.header(Kind::Eager, to.group);
         // SAFETY: the caller's promise.
         let into = unsafe { slice::from_raw_parts_mut(transfer.start, transfer.len) };
-        let is_received = pipe.read_whole(header.to_words(), into, pace);
+        let is_received = match &mut stream.wire {
+            Wire::Pipe(pipe) => pipe.read_whole(header.to_words(), into, pace),
+            wire => wire.read_whole(&header.to_bytes(), into).unwrap_or_else(|cause| {
+                self.close(to.peer, cause);
+                Some(false)
+            })?,
+        };
         if is_received {
             self.streams.owe(to.peer, header.charge());
             self.flush_all();
         }
-        is_received
+        Some(is_received)
     }
 
     /// What a receive would be called, if it can be [deferred](Self::defer).
@@ -106,7 +141,7 @@ impl Transport {
     pub(crate) fn finish_deferred(&mut self, pace: &Pace) -> Option<Completion> {
         let deferred = self.deferred.take()?;
         // SAFETY: the promise that it was deferred with.
-        if unsafe { self.receive_at_once(deferred.to, &deferred.transfer, pace) } {
+        if unsafe { self.receive_at_once(deferred.to, &deferred.transfer, pace) } == Some(true) {
             return Some(deferred.started.completion);
         }
         self.post_late(deferred);

@@ -10,9 +10,11 @@ use dist_core::backend::Signature;
 use crate::members::GroupId;
 
 pub(super) const HEADER: usize = 40;
-/// The longest payload. A longer message waits for its receive, and then goes in pieces, so that
-/// other frames get between them and a failed group has little left to copy.
-pub(super) const FRAME_BYTES: usize = 1 << 20;
+/// A user's message that is longer waits for its receive, as does a collective's beyond a frame.
+pub(super) const EAGER_BYTES: usize = 1 << 20;
+/// The longest payload, and about what a socket's buffer holds. A longer message goes in pieces, so
+/// that other frames get between them and a failed group has little left to copy.
+pub(super) const FRAME_BYTES: usize = 4 << 20;
 /// What a message counts as against a limit, beyond its payload.
 pub(super) const OVERHEAD: usize = 128;
 /// Under what the matcher keeps the messages of collectives. Users' tags are below it.
@@ -65,10 +67,7 @@ impl Header {
 
     #[inline]
     pub(super) fn tag(&self) -> u64 {
-        match self.call().kind() {
-            Some(OpKind::Send) => self.call().tag().into(),
-            _ => COLLECTIVE_TAG,
-        }
+        if self.call().is(OpKind::Send) { self.call().tag().into() } else { COLLECTIVE_TAG }
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Messages between ranks: one stream to each peer, shared by all groups.
 //!
-//! A message of up to a frame goes at once, within the peer's credit. Any other sends a request,
+//! A message of up to 1 MiB goes at once, within the peer's credit. Any other sends a request,
 //! and its payload follows the grant that the posted receive sends back. Nothing here blocks.
 #![allow(unsafe_code)]
 

@@ -77,7 +77,7 @@ pub(super) struct Stream {
     fresh: usize,
     backlog: usize,
     /// A write has failed. What the peer sent can still be read.
-    is_broken: bool,
+    pub(super) is_broken: bool,
     head: [u8; HEADER],
     /// The frame whose payload is arriving.
     incoming: Option<Frame>,
@@ -191,6 +191,18 @@ impl Stream {
         }
         (self.written, self.backlog) = (0, self.backlog - frame.backlog());
         Ok(self.queue.pop_front().map_or(Step::Stuck, Step::Finished))
+    }
+
+    /// Writes a frame past the queue, which is empty, and keeps a copy if some of it is left.
+    #[inline]
+    pub(super) fn write_or_keep(&mut self, header: Header, body: &[u8]) -> io::Result<()> {
+        let written = self.wire.write(&header.to_bytes(), body);
+        let written = written.inspect_err(|_| self.is_broken = true)?;
+        if written < HEADER + body.len() {
+            self.push(Frame { header, payload: Payload::Owned(body.to_vec()) });
+            self.written = written;
+        }
+        Ok(())
     }
 
     /// Copies the eager messages that have just queued behind others, or else the one at the

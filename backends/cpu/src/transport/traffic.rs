@@ -11,7 +11,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::Event;
-use super::frame::{COLLECTIVE_TAG, FRAME_BYTES, Header, Kind};
+use super::frame::{COLLECTIVE_TAG, EAGER_BYTES, FRAME_BYTES, Header, Kind};
 use super::matcher::{Key, Matcher};
 use super::stream::{Frame, Payload};
 use super::streams::Streams;
@@ -21,9 +21,9 @@ use crate::members::{GroupId, Members};
 /// One message to send or to receive.
 #[derive(Debug)]
 pub(crate) struct Transfer {
-    pub(super) is_send: bool,
+    pub(crate) is_send: bool,
     /// `None` in a receive from any rank, until it has matched.
-    pub(super) rank: Option<usize>,
+    pub(crate) rank: Option<usize>,
     /// What a send carries, and what a receive expects.
     pub(super) call: Signature,
     pub(super) start: *mut u8,
@@ -85,7 +85,13 @@ impl Transfer {
     /// what it does not send.
     #[inline]
     fn needs_peer(&self) -> bool {
-        !self.is_send || self.len > FRAME_BYTES || self.call.kind() == Some(OpKind::Send)
+        !self.is_send || self.len > FRAME_BYTES || self.is_message()
+    }
+
+    /// Whether it is a user's, and no collective's.
+    #[inline(always)]
+    pub(super) fn is_message(&self) -> bool {
+        self.call.is(OpKind::Send)
     }
 }
 
@@ -269,7 +275,8 @@ impl Traffic {
             return self.miss(streams, rank);
         }
         let (header, stream) = (transfer.header(Kind::Eager, group), streams.get(peer));
-        let is_small = transfer.len <= FRAME_BYTES;
+        let is_small =
+            transfer.len <= if transfer.is_message() { EAGER_BYTES } else { FRAME_BYTES };
         if is_small && header.charge() <= stream.credit {
             stream.credit -= header.charge();
             return streams

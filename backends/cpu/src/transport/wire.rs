@@ -1,6 +1,6 @@
 //! The bytes between this rank and one peer: a pipe in shared memory, or a socket. Nothing blocks.
 
-use std::io::{self, BufReader, IoSlice, Read};
+use std::io::{self, BufRead, BufReader, IoSlice, Read};
 use std::sync::Arc;
 
 use rustix::net::{RecvFlags, SendAncillaryBuffer, send, sendmsg};
@@ -11,7 +11,7 @@ use crate::shm::Pipe;
 use crate::sys;
 
 /// One read fetches a header and a small payload; larger reads bypass the buffer.
-const READ_BUFFER: usize = 20 << 10;
+pub(super) const READ_BUFFER: usize = 20 << 10;
 /// Up to here, joining header and payload costs less than a vectored send.
 const JOINED_BYTES: usize = 2 << 10;
 
@@ -69,6 +69,21 @@ impl Wire {
             dist_net::attempt(|| Ok(sendmsg(socket, &parts, nothing, sys::SEND_FLAGS)?))
         };
         written.map(|written| written.unwrap_or(0))
+    }
+
+    /// Takes the next frame from a socket if all of it is there, and it is `head` and then a body
+    /// that fills `into`. `None` if nothing is there.
+    #[inline(never)]
+    pub(super) fn read_whole(&mut self, head: &[u8], into: &mut [u8]) -> io::Result<Option<bool>> {
+        let len = head.len() + into.len();
+        let (Self::Socket(socket), ..=READ_BUFFER) = (self, len) else { return Ok(Some(false)) };
+        if dist_net::attempt(|| socket.fill_buf().map(drop))?.is_none() {
+            return Ok(None);
+        }
+        let body = socket.buffer().get(..len).and_then(|frame| frame.strip_prefix(head));
+        let is_taken = body.map(|body| into.copy_from_slice(body)).is_some();
+        socket.consume(if is_taken { len } else { 0 });
+        Ok(Some(is_taken))
     }
 
     /// Fills some of `into`, which is not empty, and says how much.

@@ -72,6 +72,12 @@ impl Signature {
         OpKind::from_code(self.0[0] as u8)
     }
 
+    /// Whether the call is of this `kind`.
+    #[inline]
+    pub const fn is(self, kind: OpKind) -> bool {
+        self.0[0] as u8 == kind as u8
+    }
+
     /// The type of its elements, if the words make sense.
     #[inline]
     pub fn dtype(self) -> Option<DType> {

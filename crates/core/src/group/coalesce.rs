@@ -1,17 +1,13 @@
 //! Reducing many small buffers as one.
 #![allow(unsafe_code)]
 
-use smallvec::SmallVec;
-
 use super::Group;
 use crate::backend::{Op, RawBuf, fingerprint};
 use crate::{BufMut, DType, Device, OpKind, ReduceOp, Result};
 
 /// From this size on, copying a buffer twice costs more than a call of its own.
 const SMALL_BYTES: usize = 8 << 10;
-
-#[repr(C, align(64))]
-struct CacheLine([u8; 64]);
+const CACHE_LINE: usize = 64;
 
 impl Group {
     /// Reduces several buffers in place, in one call. All ranks pass the same lengths.
@@ -21,44 +17,44 @@ impl Group {
         buffers: impl IntoIterator<Item: Into<BufMut<'a, T>>>,
         op: ReduceOp,
     ) -> Result<()> {
-        let buffers: Vec<_> = buffers.into_iter().map(|buffer| buffer.into().0).collect();
-        // SAFETY: the buffers are borrowed exclusively until this returns.
-        unsafe { self.reduce_all(&buffers, op) }
-    }
-
-    /// # Safety
-    /// `buffers` are valid, and not in use elsewhere.
-    #[track_caller]
-    unsafe fn reduce_all(&self, buffers: &[RawBuf], reduce: ReduceOp) -> Result<()> {
-        let op = |it| Op { reduce: Some(reduce), ..Op::new(OpKind::AllReduce, it, it) };
-        // Even with no buffers there is a call, or this rank would get ahead of one that has some.
-        let dtype = buffers.first().map_or(DType::U8, |it| it.dtype);
+        let reduce = |it| Op { reduce: Some(op), ..Op::new(OpKind::AllReduce, it, it) };
         // A plugin may not compare the checksum below, so it sees each buffer's length.
         let limit = if self.engine.host.progress().is_some() { SMALL_BYTES } else { 0 };
-        let is_small = |it: &&RawBuf| {
-            (it.device, it.dtype) == (Device::Host, dtype) && it.count * dtype.size() < limit
-        };
-        let small = || buffers.iter().filter(is_small).map(|it| (it.ptr, it.count * dtype.size()));
-        let bytes: usize = small().map(|(_, len)| len).sum();
-        let mut lines = Vec::<CacheLine>::with_capacity(bytes.div_ceil(size_of::<CacheLine>()));
-        let packed = RawBuf::host(lines.as_mut_ptr().cast(), bytes / dtype.size(), dtype);
-        let joined = (small().next().is_some() || buffers.is_empty()).then(|| op(packed));
-        let others = buffers.iter().filter(|it| !is_small(it)).map(|&it| op(it));
-        let mut ops: SmallVec<[_; 1]> = joined.into_iter().chain(others).collect();
+        let buffers = buffers.into_iter().map(|buffer| buffer.into().0);
+        let (mut small, mut ops) = (Vec::with_capacity(buffers.size_hint().0), Vec::new());
+        let (mut first, mut bytes) = (None, 0);
+        let lengths = fingerprint(buffers.map(|it| {
+            let dtype = *first.get_or_insert(it.dtype);
+            if (it.device, it.dtype) == (Device::Host, dtype) && it.bytes() < limit {
+                small.push((it.ptr, it.bytes()));
+                bytes += it.bytes();
+            } else {
+                ops.push(reduce(it));
+            }
+            it.count
+        }));
+        let (mut room, dtype) =
+            (Vec::<u8>::with_capacity(bytes + CACHE_LINE), first.unwrap_or(DType::U8));
+        let mut place =
+            room.as_mut_ptr().wrapping_add(room.as_ptr().addr().wrapping_neg() % CACHE_LINE);
+        // Even with no buffers there is a call, or this rank would get ahead of one that has some.
+        if !small.is_empty() || ops.is_empty() {
+            ops.insert(0, reduce(RawBuf::host(place, bytes / dtype.size(), dtype)));
+        }
         if ops[0].input.device == Device::Host {
             // Ranks whose lengths differ but begin or add up alike must not match.
-            ops[0].rows = fingerprint(buffers.iter().map(|it| it.count)) as usize | 2;
+            ops[0].rows = lengths as usize | 2;
         }
-        // SAFETY: the caller vouches for the buffers, and `packed` has room for the small ones.
+        // SAFETY: the buffers are borrowed exclusively until this returns, and the small ones have
+        // room from `place` on.
         unsafe {
-            let mut place = packed.ptr;
-            for (buffer, len) in small() {
+            for &(buffer, len) in &small {
                 place.copy_from_nonoverlapping(buffer, len);
                 place = place.add(len);
             }
             self.run_ops(&ops)?;
             // Backwards, since the end is what the cache still holds.
-            for (buffer, len) in small().rev() {
+            for &(buffer, len) in small.iter().rev() {
                 place = place.sub(len);
                 buffer.copy_from_nonoverlapping(place, len);
             }
