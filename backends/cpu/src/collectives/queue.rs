@@ -143,11 +143,17 @@ impl Group {
         if let Some(failure) = self.failure() {
             ended.extend(tasks.all.drain(..).map(|task| (task.completion, Err(failure.clone()))));
         }
+        let is_ready = queue.turn.get().is_used_up();
         if (queue.len.load(Ordering::Relaxed) == 0) != tasks.all.is_empty() {
             self.endpoint.set_busy(self, !tasks.all.is_empty());
         }
+        // While it was not known to be busy, word that it is ready may have gone unheeded.
+        let is_new = queue.len.load(Ordering::Relaxed) == 0;
         let has_moved = queue.turn.get().has_moved || !ended.is_empty();
         queue.len.store(tasks.all.len(), Ordering::Release);
+        if (is_ready || is_new) && !tasks.all.is_empty() && self.board.get().is_none() {
+            self.endpoint.lock().transport.want_turn(self.id, true);
+        }
         (has_moved, ended)
     }
 

@@ -30,6 +30,11 @@ impl Turn {
     pub(super) fn new(look: Look, is_late: bool) -> Self {
         Self { look, is_late, ..Self::default() }
     }
+
+    /// Whether the collective may have stopped only to let other work have a turn.
+    pub(super) fn is_used_up(self) -> bool {
+        self.steps == STEPS
+    }
 }
 
 enum Mode<'a> {
@@ -145,7 +150,13 @@ impl<'a> Waiter<'a> {
                 // Whoever polls this has just pumped the streams, but perhaps before the posting.
                 turn.set(Turn { has_moved: true, ..turn.get() });
                 each_turn(turn, |look, is_late| {
-                    endpoint.act_within(|it| is_done(it, look, is_late))
+                    endpoint.act_within(|state| {
+                        let is_done = is_done(state, look, is_late)?;
+                        if !is_done {
+                            state.transport.want_turn(group.id, false);
+                        }
+                        Ok(is_done)
+                    })
                 })
                 .await
             }
@@ -159,7 +170,7 @@ fn each_turn(
 ) -> impl Future<Output = Result<(), Stop>> {
     poll_fn(move |_| {
         let turn = cell.get();
-        if turn.steps == STEPS || !is_done(turn.look, turn.is_late)? {
+        if turn.is_used_up() || !is_done(turn.look, turn.is_late)? {
             return Pending;
         }
         cell.set(Turn { steps: turn.steps + 1, has_moved: true, ..turn });

@@ -4,6 +4,7 @@
 //! thread does so when nobody waits.
 
 mod activity;
+mod busy;
 mod closing;
 mod exit;
 mod link;
@@ -22,15 +23,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use activity::Activity;
+use busy::Busy;
 use dist_core::fork::lock;
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 pub(crate) use state::State;
 pub(crate) use thread::{Identity, Running};
 
 use crate::config::Config;
 use crate::group::Group;
-use crate::members::GroupId;
 use crate::pace::Pace;
 use crate::reduce::Vectors;
 use crate::shm::{Bell, Segment};
@@ -44,9 +43,7 @@ pub(crate) struct Endpoint {
     state: Mutex<State>,
     /// Whether the state holds work that [`act_within`](Self::act_within) has left.
     has_deferred: AtomicBool,
-    /// The groups with started collectives, and how many they are.
-    busy: Mutex<FxHashMap<GroupId, Arc<Group>>>,
-    busy_count: AtomicUsize,
+    busy: Busy,
     activity: Activity,
     /// Whether there may be work that no caller waits in.
     has_background_work: AtomicBool,
@@ -119,7 +116,7 @@ impl Endpoint {
     ) -> (bool, T) {
         self.activity.drive();
         let (moved, found) = self.act(|state| (state.pump(look), ask(state)));
-        let advanced = if look == Look::Spin { own.advance(look) } else { self.advance_all(look) };
+        let advanced = own.advance(look) | (look > Look::Spin && self.advance_all(look));
         // The thread may be asleep on other sockets than the background work now needs.
         if (moved | advanced) && self.has_background_work.load(Relaxed) && self.activity.post() {
             self.wake_thread();
@@ -143,21 +140,15 @@ impl Endpoint {
     }
 
     fn advance_all(&self, look: Look) -> bool {
-        if self.busy_count.load(Relaxed) == 0 {
-            return false;
+        !self.busy.is_empty() && {
+            let ready = self.lock().transport.take_ready();
+            self.busy.advance(look, ready)
         }
-        let busy: SmallVec<[_; 4]> = lock(&self.busy).values().cloned().collect();
-        busy.iter().fold(false, |moved, group| group.advance(look) | moved)
     }
 
     /// Called under the lock of the group's queue, when that becomes empty or ceases to be.
     pub(crate) fn set_busy(&self, group: &Group, is_busy: bool) {
-        let mut busy = lock(&self.busy);
-        match is_busy {
-            true => busy.extend(group.this.upgrade().map(|it| (it.id, it))),
-            false => _ = busy.remove(&group.id),
-        }
-        self.busy_count.store(busy.len(), Relaxed);
+        self.busy.set(group, is_busy);
     }
 
     /// Makes sure that work which no caller waits in will advance.

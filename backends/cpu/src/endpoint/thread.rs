@@ -72,7 +72,7 @@ impl Running {
             let source = &mut SourceFd(&doorbell.as_fd().as_raw_fd());
             poll.registry().register(source, DOORBELL, Interest::READABLE)?;
         }
-        let (has_deferred, busy, busy_count, activity) = Default::default();
+        let (has_deferred, busy, activity) = Default::default();
         let (has_background_work, sleepers, bell, segment) = Default::default();
         let endpoint = Arc::new(Endpoint {
             config,
@@ -81,7 +81,6 @@ impl Running {
             state: Mutex::new(State::new(me.world.clone(), config.tuning.stash_bytes)),
             has_deferred,
             busy,
-            busy_count,
             activity,
             has_background_work,
             sleepers,
@@ -155,7 +154,7 @@ impl Worker {
     /// Returns how long the thread may sleep, and whether it must watch the sockets meanwhile.
     fn advance_calls(&self) -> (Duration, bool) {
         let endpoint = &*self.endpoint;
-        let has_collectives = || endpoint.busy_count.load(Relaxed) > 0;
+        let has_collectives = || !endpoint.busy.is_empty();
         let has_background_work =
             has_collectives() || lock(&endpoint.state).transport.has_background_work();
         endpoint.has_background_work.store(has_background_work, Relaxed);

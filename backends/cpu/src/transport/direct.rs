@@ -150,7 +150,7 @@ impl Transport {
 
     #[inline(always)]
     pub(super) fn post_deferred(&mut self) {
-        if let Some(deferred) = self.deferred.take_if(|_| true) {
+        if let Some(deferred) = self.deferred.take() {
             self.post_late(deferred);
         }
     }

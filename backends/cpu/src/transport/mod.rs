@@ -26,7 +26,7 @@ use direct::Deferred;
 use dist_core::backend::Completion;
 use dist_core::{Envelope, Error};
 use frame::{Header, Kind};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use stream::{Frame, Payload};
 use streams::Streams;
@@ -123,6 +123,7 @@ impl Transport {
     /// Like [`fail`](Self::fail), but what has been sent is still delivered.
     pub(crate) fn leave(&mut self, id: GroupId) -> Vec<Completion> {
         self.post_deferred();
+        self.streams.ready.remove(&id);
         let left = self.groups.remove(&id).map(|mut traffic| traffic.release(&mut self.streams));
         self.flush_all();
         left.unwrap_or_default()
@@ -155,6 +156,19 @@ impl Transport {
     #[inline]
     pub(crate) fn take_finished(&mut self, id: GroupId, request: RequestId) -> bool {
         self.groups.get_mut(&id).is_some_and(|traffic| traffic.take_finished(request))
+    }
+
+    /// Has the group count as [ready](Self::take_ready), `at_once` or when a request of its ends.
+    pub(crate) fn want_turn(&mut self, id: GroupId, at_once: bool) {
+        match self.groups.get_mut(&id) {
+            Some(_) if at_once => _ = self.streams.ready.insert(id),
+            traffic => traffic.into_iter().for_each(|traffic| traffic.wants_turn = true),
+        }
+    }
+
+    /// The groups whose started collective can go on. The caller must poll them.
+    pub(crate) fn take_ready(&mut self) -> FxHashSet<GroupId> {
+        std::mem::take(&mut self.streams.ready)
     }
 
     /// Watches a rank that `request` waits for. One at a time will do, and needs few links.

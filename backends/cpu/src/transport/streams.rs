@@ -3,10 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::Event;
 use super::frame::{Header, Kind};
 use super::stream::{Frame, Stream};
 use super::wire::Wire;
+use crate::members::GroupId;
 use crate::shm::{Pipe, Segment};
 
 #[derive(Debug)]
@@ -25,6 +28,8 @@ pub(super) struct Streams {
     pub(super) started: usize,
     /// Whether a request has ended or a message has been kept, which a sleeper may wait for.
     pub(super) has_news: bool,
+    /// The groups whose started collective can go on.
+    pub(super) ready: FxHashSet<GroupId>,
     pub(super) events: VecDeque<Event>,
 }
 
@@ -42,6 +47,7 @@ impl Streams {
             expected_from_any,
             started,
             has_news,
+            ready: FxHashSet::default(),
             events,
         }
     }

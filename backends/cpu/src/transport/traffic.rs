@@ -171,13 +171,15 @@ pub(super) struct Traffic {
     any_source: usize,
     has_opened_all: bool,
     pub(super) has_failed: bool,
+    /// Whether a started collective waits for one of its requests.
+    pub(super) wants_turn: bool,
 }
 
 impl Traffic {
     pub(super) fn new(id: GroupId, members: Arc<Members>) -> Self {
         let peers = vec![Peer::default(); members.size()].into();
         let (matcher, requests, posts, requested, offers) = Default::default();
-        let (any_source, has_opened_all, has_failed) = Default::default();
+        let (any_source, has_opened_all, has_failed, wants_turn) = Default::default();
         Self {
             id,
             members,
@@ -190,6 +192,7 @@ impl Traffic {
             any_source,
             has_opened_all,
             has_failed,
+            wants_turn,
         }
     }
 
@@ -395,6 +398,8 @@ impl Traffic {
             streams.started -= 1;
             streams.events.push_back(Event::Finished(completion, request.is_cancelled));
             self.requests.remove(id.request as usize);
+        } else if std::mem::take(&mut self.wants_turn) {
+            streams.ready.insert(self.id);
         }
     }
 

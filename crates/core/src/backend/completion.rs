@@ -67,6 +67,12 @@ impl Request {
         self.flags.load(Acquire) & DONE != 0
     }
 
+    /// Whether the call has ended, and has not failed.
+    #[inline]
+    pub(crate) fn is_well_done(&self) -> bool {
+        self.is_done() && !matches!(self.outcome(), Outcome::Failed(_))
+    }
+
     /// Changes the state, unless the call has ended.
     fn before_end(&self, change: impl FnOnce(&mut State)) {
         let mut state = lock(&self.state);
@@ -120,6 +126,12 @@ impl Request {
         // This is the user's code, on a thread that other calls depend on.
         wakers.into_iter().for_each(|waker| _ = contain(|| waker.wake()));
         contain(|| drop(orphan));
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("done", &self.is_done()).finish()
     }
 }
 

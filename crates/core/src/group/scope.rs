@@ -2,24 +2,23 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::Group;
 use super::work::Work;
-use crate::backend::{Op, Outcome};
+use crate::backend::{Op, Request};
 use crate::fork::lock;
 use crate::{Call, Result};
-
-type Started = Mutex<SmallVec<[Work; 2]>>;
 
 /// Where calls on borrowed buffers run in the background. See [`Group::scope`].
 #[derive(Debug)]
 pub struct Scope<'scope, 'env: 'scope> {
     group: &'env Group,
-    started: Started,
+    /// The calls that may not have ended well yet.
+    started: Mutex<SmallVec<[Arc<Request>; 2]>>,
     invariant: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
@@ -46,38 +45,43 @@ impl<'scope> Scope<'scope, '_> {
         // SAFETY: the buffers are borrowed for `'scope`, and `Group::scope` waits for all of
         // `started` before that ends.
         let work = unsafe { self.group.engine.start(ops, self.group.caller())? };
-        if work.request.is_none() {
-            return Ok(work);
-        }
+        let Some(request) = work.request.clone() else { return Ok(work) };
         let mut started = lock(&self.started);
         if started.len() == started.capacity() {
-            let has_failed = |it: &Work| matches!(it.ending(), Outcome::Failed(_));
-            started.retain(|it| !it.has_ended() || has_failed(it));
+            started.retain(|request| !request.is_well_done());
             let kept = started.len();
             started.reserve(kept);
         }
-        started.push(work.share());
+        started.push(request);
         Ok(work)
+    }
+
+    fn unsettled(&self) -> Vec<Work> {
+        let work = |it: &Arc<Request>| Work {
+            request: Some(it.clone()),
+            engine: self.group.engine.clone(),
+        };
+        lock(&self.started).iter().filter(|request| !request.is_well_done()).map(work).collect()
     }
 }
 
 /// Waits for the calls when dropped, so that no panic can end their borrows early.
-struct WaitForAll<'a>(&'a Started);
+struct WaitForAll<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
 
-impl Drop for WaitForAll<'_> {
+impl Drop for WaitForAll<'_, '_, '_> {
     fn drop(&mut self) {
-        lock(self.0).iter().for_each(|work| _ = work.wait_timeout(Duration::MAX));
+        self.0.unsettled().iter().for_each(|work| _ = work.wait_timeout(Duration::MAX));
     }
 }
 
 /// Aborts the group when dropped, if calls are pending.
-struct AbortIfPending<'a>(&'a Group, &'a Started);
+struct AbortIfPending<'a, 'scope, 'env>(&'a Scope<'scope, 'env>);
 
-impl Drop for AbortIfPending<'_> {
+impl Drop for AbortIfPending<'_, '_, '_> {
     fn drop(&mut self) {
-        if !lock(self.1).iter().all(Work::has_ended) {
+        if !self.0.unsettled().iter().all(Work::has_ended) {
             // A second panic, from a tracing subscriber, would end the process.
-            crate::backend::contain(|| self.0.abort("it failed with calls pending"));
+            crate::backend::contain(|| self.0.group.abort("it failed with calls pending"));
         }
     }
 }
@@ -94,14 +98,16 @@ impl Group {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
     ) -> Result<T> {
         let scope = Scope { group: self, started: Mutex::default(), invariant: PhantomData };
-        let wait = WaitForAll(&scope.started);
-        let abort = AbortIfPending(self, &scope.started);
+        let wait = WaitForAll(&scope);
+        let abort = AbortIfPending(&scope);
         let value = body(&scope)?;
         std::mem::forget(abort);
-        let started = lock(&scope.started);
-        started.iter().for_each(|work| _ = work.wait_timeout(Duration::MAX));
-        std::mem::forget(wait);
-        started.iter().try_for_each(|work| work.outcome().map(drop))?;
+        if lock(&scope.started).iter().all(|request| request.is_well_done()) {
+            std::mem::forget(wait);
+            return Ok(value);
+        }
+        drop(wait);
+        scope.unsettled().iter().try_for_each(|work| work.outcome().map(drop))?;
         Ok(value)
     }
 }

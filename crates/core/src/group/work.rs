@@ -26,23 +26,12 @@ pub struct Work {
 
 impl Work {
     #[inline]
-    pub(super) fn share(&self) -> Self {
-        Self { request: self.request.clone(), engine: self.engine.clone() }
-    }
-
-    #[inline]
     fn is_request_done(&self) -> bool {
         self.request.as_deref().is_none_or(Request::is_done)
     }
 
     fn is_done_or_wake(&self, waker: &Waker) -> bool {
         self.request.as_ref().is_none_or(|request| request.is_done_or_wake(waker))
-    }
-
-    /// Meaningful once the call has ended.
-    #[inline]
-    pub(super) fn ending(&self) -> Outcome {
-        self.request.as_deref().map_or(Outcome::Done, Request::outcome)
     }
 
     #[inline]
@@ -112,7 +101,7 @@ impl Work {
     #[inline]
     pub(super) fn outcome(&self) -> Result<bool> {
         self.engine.owner.check()?;
-        match (self.ending(), self.posted()) {
+        match (self.request.as_deref().map_or(Outcome::Done, Request::outcome), self.posted()) {
             (Outcome::Done, _) => Ok(true),
             (Outcome::Cancelled, _) => Ok(false),
             (Outcome::Failed(error), None) => Err(error),

@@ -309,3 +309,36 @@ fn a_large_send_goes_on_after_its_caller_has_polled_it() {
         Ok(())
     });
 }
+
+/// Once two ranks have exchanged a message, a lone receive is posted late.
+#[test]
+fn a_lone_started_receive_keeps_its_place_and_its_name() {
+    const LARGE: usize = 5 << 20;
+    everywhere(2, &[], |world| {
+        let peer = 1 - world.rank();
+        let receive = || world.start([0_u32], |it| Call::recv(it, peer, 0));
+        for round in 0..200_u32 {
+            let ended = receive()?;
+            world.send(&[round], peer, 0)?;
+            assert!(ended.wait_timeout(LONG));
+
+            let withdrawn = receive()?;
+            assert!(!ended.cancel()? && withdrawn.cancel()?);
+            assert_eq!(ended.wait()?, [round]);
+            world.barrier()?;
+
+            let (first, mut second) = (receive()?, [0_u32]);
+            (1..=2).try_for_each(|nth| world.send(&[round + nth], peer, 0))?;
+            world.recv(&mut second, peer, 0)?;
+            assert_eq!([first.wait()?, second], [[round + 1], [round + 2]]);
+        }
+        if world.rank() == 1 {
+            world.send(&vec![7_u8; LARGE], 0, 0)?;
+            return Ok(reach(world.job(), "sent")?);
+        }
+        let large = world.start(vec![0_u8; LARGE], |it| Call::recv(it, 1, 0))?;
+        await_ranks(world.job(), "sent", [1])?;
+        assert!(large.wait()? == [7].repeat(LARGE));
+        Ok(())
+    });
+}

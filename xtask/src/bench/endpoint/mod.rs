@@ -79,7 +79,8 @@ pub(crate) fn run(args: Args) -> Outcome {
         }
     }
     println!("{:<34}     (us)   over (us)   ratio", "ours against ours");
-    let loads = ["unexpected", "tags"].map(|name| rank::LOADS.map(|it| format!("{name}_{it}")));
+    let loads =
+        ["unexpected", "tags", "groups"].map(|name| rank::LOADS.map(|it| format!("{name}_{it}")));
     for [less, more] in [["one_buffer", "many_buffers"].map(String::from)].into_iter().chain(loads)
     {
         let (name, less, more) = (format!("{more}/{less}"), &times[&less], &times[&more]);

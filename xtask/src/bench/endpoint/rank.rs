@@ -89,6 +89,13 @@ fn time_loads(world: &Group) -> Result<()> {
             let receives = receives.map(|(buffer, tag)| Call::recv(buffer, peer, tag));
             world.batch(&mut Vec::from_iter(sends.chain(receives)))
         })?;
+        let groups = (0..load).map(|_| world.subgroup("pair", &[0, 1]));
+        let groups = groups.collect::<Result<Vec<_>>>()?;
+        time(world, &format!("groups_{load}"), 1, || {
+            let start = |it: &Group| it.start([1_u32], |it| Call::all_reduce(it, ReduceOp::Sum));
+            let pending = groups.iter().map(start).collect::<Result<Vec<_>>>()?;
+            pending.into_iter().rev().try_for_each(|pending| pending.wait().map(drop))
+        })?;
     }
     Ok(())
 }
