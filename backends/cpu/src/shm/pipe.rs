@@ -84,7 +84,7 @@ impl Pipe {
         let record = Record { has_read: self.reader.parity(), ..record };
         self.writer.commit(segment.cell_stamp(self.outward, record.cell), record);
         segment.ring(self.peer);
-        if record.bulk > SHORT_BYTES && taken == body.len() {
+        if record.bulk > SHORT_BYTES && taken == body.len() && !head.is_empty() {
             self.claim_lines();
         }
     }

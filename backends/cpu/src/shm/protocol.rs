@@ -241,10 +241,10 @@ impl Cursor {
         Record { cell: self.cell(), inline, offset: self.bulk_offset(), bulk, has_read: false }
     }
 
-    /// The most that one record can hold from here. Quarters let both ends work at once.
+    /// The most that one record can hold from here. Short ones let both ends work at once.
     #[inline]
     fn longest(&self) -> usize {
-        (self.shape.bulk_bytes / 4).min(self.shape.bulk_bytes - self.bulk_offset())
+        (self.shape.bulk_bytes / 4).min(32 << 10).min(self.shape.bulk_bytes - self.bulk_offset())
     }
 
     #[inline(always)]
