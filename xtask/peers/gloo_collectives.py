@@ -1,7 +1,7 @@
-"""Time torch.distributed's Gloo collectives between local processes, over loopback.
+"""Time torch.distributed's Gloo collectives between local processes.
 
     python gloo_collectives.py --ranks 2 [--ops all_reduce,barrier] [--sizes 8,1024]
-                               [--seconds 0.2] [--pin]
+                               [--seconds 0.2] [--pin | --hosts PID,PID]
 
 Prints one JSON line per op and size: {"op","bytes","ranks","median_us"}. The ops, the meaning
 of `bytes`, the timing method and the check are those of mpi_collectives.c (see its header);
@@ -9,6 +9,7 @@ all_reduce_bf16 is all_reduce on bfloat16. Times include the Python call. Linux 
 """
 
 import argparse
+import ctypes
 import json
 import os
 import statistics
@@ -25,7 +26,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 OPS = ["all_reduce", "all_reduce_bf16", "all_gather", "reduce_scatter", "broadcast",
-       "all_to_all", "barrier", "ping_pong"]
+       "all_to_all", "barrier", "ping_pong", "reduce"]
 SPLIT_OPS = {"all_gather", "reduce_scatter", "all_to_all"}
 SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 BATCH_SECONDS, MIN_BATCHES, MAX_BATCHES = 0.005, 5, 101
@@ -57,6 +58,7 @@ class Case:
             "all_gather": lambda i: all_gather(dst, src_part),
             "reduce_scatter": lambda i: reduce_scatter(dst_part, src),
             "broadcast": lambda i: dist.broadcast(src, i % self.ranks),
+            "reduce": lambda i: dist.reduce(src, i % self.ranks),
             "all_to_all": lambda i: dist.all_to_all_single(dst, src),
             "barrier": lambda i: dist.barrier(),
             "ping_pong": self.ping_pong,
@@ -88,7 +90,7 @@ class Case:
         self.call(0)
         op, base, n, part = self.op, self.base, self.ranks, self.part
         mine = base[self.rank * part:(self.rank + 1) * part]
-        if op in ("all_reduce", "all_reduce_bf16"):
+        if op in ("all_reduce", "all_reduce_bf16") or (op == "reduce" and self.rank == 0):
             ok = self.src.equal(base * n + n * (n - 1) // 2)
         elif op == "all_gather":
             ok = self.dst.equal(torch.cat([base[:part] + r for r in range(n)]))
@@ -120,7 +122,17 @@ def measure(op: str, size: int, seconds: float) -> None:
         print(json.dumps(line), flush=True)
 
 
+def enter_host(pid: str) -> None:
+    """Takes the network namespace and the CPUs of that process."""
+    with open(f"/proc/{pid}/ns/net") as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0) != 0:
+            raise OSError(ctypes.get_errno(), f"cannot enter the network of process {pid}")
+    os.sched_setaffinity(0, os.sched_getaffinity(int(pid)))
+
+
 def worker(rank: int, args: argparse.Namespace, directory: str) -> None:
+    if args.hosts:
+        enter_host(args.hosts[rank * len(args.hosts) // args.ranks])
     if args.pin:
         cpus = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cpus[rank % len(cpus)]})
@@ -140,6 +152,8 @@ def main() -> None:
     parser.add_argument("--sizes", type=lambda s: [int(x) for x in s.split(",")], default=SIZES)
     parser.add_argument("--seconds", type=float, default=0.2, help="per op and size")
     parser.add_argument("--pin", action="store_true", help="pin each rank to one CPU, round robin")
+    parser.add_argument("--hosts", type=lambda s: s.split(","),
+                        help="a process of each host, to spread the ranks over in blocks")
     args = parser.parse_args()
     if args.ranks < 2 or not set(args.ops) <= set(OPS):
         parser.error(f"needs at least 2 ranks, and ops among {','.join(OPS)}")

@@ -4,11 +4,17 @@ use std::fmt;
 
 const SIZES: &str = "8,1024,16384,262144,4194304,67108864";
 const OTHERS: &str = "all_gather,reduce_scatter,broadcast,all_to_all,barrier,ping_pong";
+const COLLECTIVES: &str =
+    "all_reduce,reduce_scatter,all_gather,broadcast,reduce,all_to_all,barrier";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Transport {
     Shm,
     Tcp,
+    /// TCP between two hosts, and shared memory within each. Ours is plain unless it is shaped.
+    Hosts {
+        is_shaped: bool,
+    },
 }
 
 /// Another way to run ours.
@@ -16,15 +22,27 @@ pub(super) enum Transport {
 pub(super) enum Variant {
     SharedBuffers,
     Bf16,
+    F16,
+    Encrypted,
 }
 
 impl Variant {
     pub(super) fn label(self) -> &'static str {
-        if self == Self::Bf16 { "bf16" } else { "shared buffers" }
+        match self {
+            Self::SharedBuffers => "shared buffers",
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::Encrypted => "encrypted",
+        }
     }
 
     pub(super) fn flags(self) -> &'static str {
-        if self == Self::Bf16 { "--dtype bf16" } else { "--shared-buffers" }
+        match self {
+            Self::SharedBuffers => "--shared-buffers",
+            Self::Bf16 => "--dtype bf16",
+            Self::F16 => "--dtype f16",
+            Self::Encrypted => "",
+        }
     }
 }
 
@@ -47,11 +65,21 @@ pub(super) const fn all_reduce(name: &str, transport: Transport, ranks: usize) -
     Case { name, transport, ranks, ops, sizes, variants: &[], rewrite: false, busy: false }
 }
 
-pub(super) const CASES: [Case<'_>; 8] = {
+const fn hosts(name: &str, ranks: usize) -> Case<'_> {
+    let case = all_reduce(name, Transport::Hosts { is_shaped: false }, ranks);
+    Case { ops: COLLECTIVES, variants: &[Variant::Encrypted], ..case }
+}
+
+const fn shaped(name: &str, ranks: usize) -> Case<'_> {
+    let case = all_reduce(name, Transport::Hosts { is_shaped: true }, ranks);
+    Case { ops: COLLECTIVES, sizes: "4194304,16777216", ..case }
+}
+
+pub(super) const CASES: [Case<'_>; 12] = {
     use Transport::{Shm, Tcp};
-    use Variant::{Bf16, SharedBuffers};
+    use Variant::{Bf16, F16, SharedBuffers};
     [
-        Case { variants: &[SharedBuffers, Bf16], ..all_reduce("shm2", Shm, 2) },
+        Case { variants: &[SharedBuffers, Bf16, F16], ..all_reduce("shm2", Shm, 2) },
         Case { variants: &[SharedBuffers], rewrite: true, ..all_reduce("rewrite", Shm, 2) },
         all_reduce("shm4", Shm, 4),
         all_reduce("shm8", Shm, 8),
@@ -59,12 +87,21 @@ pub(super) const CASES: [Case<'_>; 8] = {
         Case { sizes: "8", busy: true, ..all_reduce("busy", Shm, 4) },
         Case { ops: OTHERS, ..all_reduce("others-shm", Shm, 2) },
         Case { ops: OTHERS, ..all_reduce("others-tcp", Tcp, 2) },
+        hosts("hosts2", 2),
+        hosts("hosts4", 4),
+        shaped("shaped2", 2),
+        shaped("shaped4", 4),
     ]
 };
 
 impl fmt::Display for Case<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let transport = if self.transport == Transport::Shm { "shared memory" } else { "TCP" };
+        let transport = match self.transport {
+            Transport::Shm => "shared memory",
+            Transport::Tcp => "TCP",
+            Transport::Hosts { is_shaped: false } => "2 hosts, plain",
+            Transport::Hosts { is_shaped: true } => "2 hosts at 1 Gbit/s, encrypted",
+        };
         let rewrite = if self.rewrite { ", input rewritten" } else { "" };
         let busy = if self.busy { ", beside busy cores" } else { "" };
         write!(f, "{transport}, {} ranks{rewrite}{busy}", self.ranks)

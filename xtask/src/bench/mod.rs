@@ -2,7 +2,9 @@
 
 mod cases;
 mod collectives;
+mod cores;
 pub(crate) mod endpoint;
+mod hosts;
 mod peers;
 pub(crate) mod rpc;
 pub(crate) mod startup;
@@ -19,10 +21,11 @@ const EXAMPLE: &str = "Examples:
   cargo xtask bench
   cargo xtask bench --parts collectives --cases shm2,tcp2 --sizes 8,1024 --peers openmpi5";
 
-/// Time our collectives beside Open MPI, MPICH and Gloo; then started calls and groups,
-/// start-up, the store and RPC.
+/// Time our collectives beside Open MPI, MPICH, Intel MPI and Gloo; then started calls and
+/// groups, start-up, the store and RPC.
 ///
-/// Every MPI in a directory on PATH takes part, and Gloo if `python3` has PyTorch.
+/// Every MPI in a directory on PATH takes part, and Gloo if `python3` has PyTorch. The cases
+/// hosts2, hosts4, shaped2 and shaped4 run between network namespaces, which needs root.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
 pub(crate) struct Args {

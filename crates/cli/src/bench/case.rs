@@ -23,6 +23,7 @@ pub(super) enum Operation {
     AllToAll,
     Barrier,
     PingPong,
+    Reduce,
 }
 
 impl Operation {
@@ -51,7 +52,7 @@ pub(super) struct Case<'a> {
     part: usize,
     input: Buffer,
     output: Buffer,
-    /// The root of the next broadcast.
+    /// The root of the next broadcast or reduce.
     root: usize,
 }
 
@@ -121,10 +122,13 @@ impl<'a> Case<'a> {
             }
             Operation::Barrier => calls.try_for_each(|_| group.barrier()),
             // The root rotates, so that no rank can run ahead.
-            Operation::Broadcast => calls.try_for_each(|_| {
+            Operation::Broadcast | Operation::Reduce => calls.try_for_each(|_| {
                 let root = self.root;
                 self.root = if root + 1 == group.size() { 0 } else { root + 1 };
-                group.broadcast(write(input, args)?, root)
+                match self.operation {
+                    Operation::Reduce => group.reduce(write(input, args)?, *reduce, root),
+                    _ => group.broadcast(write(input, args)?, root),
+                }
             }),
             Operation::PingPong => calls.try_for_each(|_| match group.rank() {
                 0 => group
@@ -189,7 +193,8 @@ impl<'a> Case<'a> {
             parts.all(|(from, part)| inputs.of_rank(from).matches(part, start))
         };
         let is_right = match self.operation {
-            Operation::AllReduce => inputs.reduced().matches(&self.input, 0),
+            Operation::Reduce if rank > 0 => true,
+            Operation::AllReduce | Operation::Reduce => inputs.reduced().matches(&self.input, 0),
             Operation::AllGather => from_each(0),
             Operation::ReduceScatter => inputs.reduced().matches(&self.output[..self.part], mine),
             Operation::AllToAll => from_each(mine),

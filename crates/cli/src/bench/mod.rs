@@ -29,7 +29,7 @@ pub(crate) struct Args {
     /// Start this many ranks; without it, be one rank of whatever launched this process
     #[arg(short = 'n', value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     ranks: Option<u16>,
-    /// The operations [default: all]
+    /// The operations [default: all but reduce]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     ops: Vec<Operation>,
     /// Sizes in bytes, or such as 64K and 4MiB
@@ -125,6 +125,7 @@ fn measure(args: &Args) -> Outcome {
     for &op in if args.ops.is_empty() { Operation::value_variants() } else { &args.ops } {
         match op {
             Operation::Barrier => cases.push((op, 0)),
+            Operation::Reduce if args.ops.is_empty() => {}
             Operation::PingPong if world.size() == 1 && args.ops.is_empty() => {}
             Operation::PingPong if world.size() == 1 => {
                 return Err("ping_pong needs two ranks; add -n 2".into());

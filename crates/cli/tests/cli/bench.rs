@@ -35,8 +35,9 @@ fn results_check_out_for_other_types_transports_and_buffers() {
         "--dtype i8 --reduce product --backend gloo",
         "--dtype u64 --reduce xor --shared-buffers",
     ] {
-        let table = stdout(&format!("-n 3 --ops all_reduce,reduce_scatter --sizes 48K {flags}"));
-        assert!(table.contains("busbw (GB/s)") && table.matches(" 49152 ").count() == 2, "{table}");
+        let table =
+            stdout(&format!("-n 3 --ops all_reduce,reduce_scatter,reduce --sizes 48K {flags}"));
+        assert!(table.contains("busbw (GB/s)") && table.matches(" 49152 ").count() == 3, "{table}");
     }
 }
 

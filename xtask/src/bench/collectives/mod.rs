@@ -1,6 +1,5 @@
 //! Our collectives beside the peers', in rounds in which every contender runs once.
 
-mod cores;
 mod plot;
 mod report;
 
@@ -8,9 +7,10 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::{Path, PathBuf};
 
-use super::cases::{CASES, Case};
+use super::cases::{CASES, Case, Transport};
+use super::hosts::{Hosts, least_bytes};
 use super::peers::{self, Contender, Peer};
-use super::{distctl, target};
+use super::{cores, distctl, target};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -18,7 +18,7 @@ pub(super) struct Options {
     #[arg(long, value_delimiter = ',', value_parser = CASES.map(|case| case.name))]
     #[arg(default_values = CASES.map(|case| case.name))]
     cases: Vec<String>,
-    /// Use this many ranks in every case
+    /// Use this many ranks in every case; on two hosts, the next even number
     #[arg(long, value_parser = clap::value_parser!(u16).range(2..))]
     ranks: Option<u16>,
     /// Use these sizes, in bytes, in every case
@@ -31,7 +31,7 @@ pub(super) struct Options {
     #[arg(long, default_value = "0.03")]
     seconds: String,
     /// Only the peers whose names begin like these
-    #[arg(long, value_delimiter = ',', default_value = "openmpi,mpich,gloo")]
+    #[arg(long, value_delimiter = ',', default_value = "openmpi,mpich,intelmpi,gloo")]
     peers: Vec<String>,
     /// Where to draw all-reduce's time against size [default: performance.svg in the target folder]
     #[arg(long, value_name = "FILE")]
@@ -44,6 +44,9 @@ pub(super) struct Options {
     baseline: Option<PathBuf>,
 }
 
+/// Every contender makes two calls to warm up, five that are timed and one that is checked.
+const LEAST_CALLS: u64 = 8;
+
 /// An operation and a size.
 type Cell = (String, u64);
 
@@ -55,7 +58,7 @@ struct Entry {
 
 struct Comparison<'a> {
     case: Case<'a>,
-    /// The plain way, and then the case's variants.
+    /// The usual way, and then the case's variants.
     ours: Vec<Entry>,
     theirs: Vec<Entry>,
     /// The nanoseconds that a cache line took between cores, before each round.
@@ -72,9 +75,20 @@ pub(super) fn run(options: &Options) -> Result<(), Box<dyn Error>> {
 
     let mut comparisons = Vec::new();
     for case in CASES.into_iter().filter(|case| options.cases.iter().any(|it| it == case.name)) {
-        let ranks = options.ranks.map_or(case.ranks, usize::from);
+        let mut ranks = options.ranks.map_or(case.ranks, usize::from);
+        let mut hosts = None;
+        if let Transport::Hosts { is_shaped } = case.transport {
+            ranks = ranks.next_multiple_of(2);
+            match Hosts::new(is_shaped) {
+                Ok(made) => hosts = Some(made),
+                Err(error) => {
+                    println!("\nleft out: {}, which needs root and iproute2: {error}", case.name);
+                    continue;
+                }
+            }
+        }
         let case = Case { ranks, sizes: options.sizes.as_deref().unwrap_or(case.sizes), ..case };
-        let comparison = compare(case, &distctl, &peers, cores, options)?;
+        let comparison = compare(case, hosts.as_ref(), &distctl, &peers, cores, options)?;
         report::print(&comparison);
         comparisons.push(comparison);
     }
@@ -84,25 +98,29 @@ pub(super) fn run(options: &Options) -> Result<(), Box<dyn Error>> {
 
 fn compare<'a>(
     case: Case<'a>,
+    hosts: Option<&Hosts>,
     distctl: &Path,
     peers: &[Peer],
     cores: usize,
     options: &Options,
 ) -> Result<Comparison<'a>, Box<dyn Error>> {
     let enter = |contender| Entry { contender, times: BTreeMap::new() };
-    let mut ours: Vec<_> = peers::ours("dist", distctl, &case).map(enter).collect();
-    let baseline =
-        options.baseline.iter().filter_map(|it| peers::ours("baseline", it, &case).next());
-    let theirs = peers.iter().flat_map(|peer| peer.contenders(&case, cores));
+    let mut ours: Vec<_> =
+        peers::ours("dist", distctl, &case, hosts).into_iter().map(enter).collect();
+    let baseline = options
+        .baseline
+        .iter()
+        .filter_map(|it| peers::ours("baseline", it, &case, hosts).into_iter().next());
+    let theirs = peers.iter().flat_map(|peer| peer.contenders(&case, cores, hosts));
     let mut theirs: Vec<_> = theirs.chain(baseline).map(enter).collect();
     let mut probes = Vec::new();
     for round in 0..options.repeats {
         probes.extend(cores::cache_line_nanos());
         cores::kept_busy(case.busy, || {
-            ours.iter_mut().try_for_each(|entry| entry.measure(&case, &options.seconds))?;
+            ours.iter_mut().try_for_each(|entry| entry.measure(&case, hosts, &options.seconds))?;
             theirs.retain_mut(|entry| {
                 round >= entry.contender.most_rounds
-                    || (entry.measure(&case, &options.seconds))
+                    || (entry.measure(&case, hosts, &options.seconds))
                         .inspect_err(|error| println!("left out: {error}"))
                         .is_ok()
             });
@@ -113,7 +131,12 @@ fn compare<'a>(
 }
 
 impl Entry {
-    fn measure(&mut self, case: &Case<'_>, seconds: &str) -> Result<(), Box<dyn Error>> {
+    fn measure(
+        &mut self,
+        case: &Case<'_>,
+        hosts: Option<&Hosts>,
+        seconds: &str,
+    ) -> Result<(), Box<dyn Error>> {
         #[derive(serde::Deserialize)]
         struct Line {
             op: String,
@@ -123,7 +146,17 @@ impl Entry {
 
         let mut flags = vec!["--sizes", case.sizes, "--seconds", seconds];
         flags.extend(case.rewrite.then_some("--rewrite"));
-        for Line { op, bytes, median_us } in self.contender.run(&flags)? {
+        let carried = || hosts.map(Hosts::bytes_carried).transpose();
+        let (before, lines) = (carried()?, self.contender.run::<Line>(&flags)?);
+        if let (Some(before), Some(after)) = (before, carried()?) {
+            // The namespaces share memory and files, so a contender could go round the link.
+            let least = lines.iter().map(|line| least_bytes(&line.op, line.bytes, case.ranks));
+            let (name, crossed) = (&self.contender.name, after - before);
+            if crossed < LEAST_CALLS * least.sum::<u64>() {
+                return Err(format!("{name} sent only {crossed} bytes over the link").into());
+            }
+        }
+        for Line { op, bytes, median_us } in lines {
             self.times.entry((op, bytes)).or_default().push(median_us);
         }
         Ok(())

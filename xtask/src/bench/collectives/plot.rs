@@ -11,12 +11,13 @@ use super::{Comparison, Entry, size_label};
 use crate::bench::median;
 
 const PANEL: (u32, u32) = (500, 420);
-/// One for each of ours and one for each peer, told apart with any kind of colour vision.
+/// One for each of our first three ways and one for each peer, told apart with any kind of colour vision.
 const OUR_COLOURS: [RGBColor; 3] =
     [RGBColor(0, 90, 181), RGBColor(0, 158, 115), RGBColor(86, 180, 233)];
-const THEIR_COLOURS: [(&str, RGBColor); 3] = [
+const THEIR_COLOURS: [(&str, RGBColor); 4] = [
     ("Open MPI", RGBColor(213, 94, 0)),
     ("MPICH", RGBColor(204, 121, 167)),
+    ("Intel MPI", RGBColor(230, 159, 0)),
     ("Gloo", RGBColor(110, 110, 110)),
 ];
 

@@ -59,7 +59,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     let case = Case { ops: "started", ..all_reduce("", Transport::Shm, 2) };
     let cores = std::thread::available_parallelism()?;
     let peers = peers::find("mpi_started.c", &args.peers)?;
-    let rivals = peers.iter().flat_map(|peer| peer.contenders(&case, cores.get()));
+    let rivals = peers.iter().flat_map(|peer| peer.contenders(&case, cores.get(), None));
     let all = [ours("run -n 2 --pin --raw-output", "times")].into_iter().chain(rivals);
     let mut all = Vec::from_iter(all.map(|contender| (contender, Figures::new())));
     for _ in 0..args.repeats {

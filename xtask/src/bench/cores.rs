@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-fn allowed_cpus() -> impl Iterator<Item = usize> {
+pub(super) fn allowed_cpus() -> impl Iterator<Item = usize> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     (0..CpuSet::MAX_CPU).filter(move |&cpu| allowed.is_set(cpu))
 }
