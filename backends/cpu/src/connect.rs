@@ -48,8 +48,9 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
     let open = |_| Ok((FileSocket::open(&local_name)?, Arc::new(Doorbell::open(&local_name)?)));
     let local: std::io::Result<_> = sharing.as_ref().map(open).transpose();
     let local = local.map_err(|cause| Error::io("open a local socket", cause))?;
+    let encrypt = options.credentials.encrypt;
     let introduction = Introduction {
-        settings: format!("protocol {PROTOCOL}, {:?}", config.tuning),
+        settings: format!("protocol {PROTOCOL}, encrypt = {encrypt}, {:?}", config.tuning),
         address: listener.local_addr().map_err(listen)?,
         kernel: sys::kernel_id().unwrap_or_else(|_| options.host.clone()),
         cpus: sys::allowed_cpus(),

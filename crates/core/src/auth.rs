@@ -2,12 +2,15 @@
 //!
 //! | from | bytes |
 //! |---|---|
-//! | dialer | magic (8), has a token (1), digest of purpose (16) and of job (16), nonce (16) |
+//! | dialer | magic (8), flags (1), digest of purpose (16) and of job (16), nonce (16) |
 //! | acceptor | verdict (1), nonce (16) |
+//! | both | if either wants encryption, the handshake of the session that carries all that follows |
 //! | dialer | HMAC-SHA-256 of all the above (32) |
 //! | acceptor | verdict (1), HMAC-SHA-256 of all the above (32) |
 //!
 //! The dialer proves first, so a stranger who connects learns nothing to test guesses against.
+//! The proofs cover both ends' wishes and a secret of the session, so whoever strips the one or
+//! relays the other is refused.
 
 use std::fmt;
 use std::io::{Read, Write};
@@ -22,6 +25,11 @@ const MAGIC: &[u8; 8] = b"\xd1dist\x00\x00\x01";
 const DIGEST: usize = 16;
 const NONCE: usize = 16;
 const PROOF: usize = 32;
+
+const HAS_TOKEN: u8 = 1;
+const WANTS_ENCRYPTION: u8 = 2;
+/// Release 0.1.0 sends no such flag. It hangs up on another magic, and would not say why.
+const KNOWS_ENCRYPTION: u8 = 4;
 
 /// A job's secret. It has no `Display`, and its `Debug` shows nothing.
 #[derive(Clone, PartialEq, Eq)]
@@ -63,7 +71,7 @@ fn nonce() -> Result<[u8; NONCE]> {
 }
 
 /// What a process shows to prove that it belongs to a job.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Credentials {
     /// The job's id, which is no secret. An acceptor whose id is empty serves any job.
@@ -72,12 +80,30 @@ pub struct Credentials {
     pub token: Option<Token>,
     /// With no token, listen beyond loopback all the same, open to whoever connects. Default: no.
     pub insecure: bool,
+    /// Encrypt connections that leave the host. Default: yes. One end's wish is enough for a
+    /// connection, but the ranks of a job must agree.
+    pub encrypt: bool,
+    /// For tests: take every peer for one on another host.
+    #[doc(hidden)]
+    pub distrusts_loopback: bool,
+}
+
+impl Default for Credentials {
+    fn default() -> Self {
+        Self::new("", None)
+    }
 }
 
 impl Credentials {
     /// Credentials for the job `job_id`.
     pub fn new(job_id: impl Into<String>, token: Option<Token>) -> Self {
-        Self { job_id: job_id.into(), token, insecure: false }
+        Self {
+            job_id: job_id.into(),
+            token,
+            insecure: false,
+            encrypt: true,
+            distrusts_loopback: false,
+        }
     }
 
     /// Refuses to listen on `address` if that would let other hosts in with no token.
@@ -108,6 +134,10 @@ const OTHER_JOB: u8 = 2;
 const DIALER_LACKS_TOKEN: u8 = 3;
 const ACCEPTOR_LACKS_TOKEN: u8 = 4;
 const OTHER_TOKEN: u8 = 5;
+const OTHER_VERSION: u8 = 6;
+/// The verdicts on a hello that let it go on. Release 0.1.0 says `ACCEPTED` there.
+const GO_ON_PLAIN: u8 = 7;
+const GO_ON_ENCRYPTED: u8 = 8;
 
 fn refusal(verdict: u8) -> Error {
     let reason = match verdict {
@@ -124,6 +154,11 @@ fn refusal(verdict: u8) -> Error {
             "the tokens differ: the address is in use by another job, or the nodes share no home \
              directory; set DIST_TOKEN to the same value on every node"
         }
+        OTHER_VERSION => {
+            let message = "the other side runs dist 0.1.0, which cannot encrypt; run one version \
+                           of dist on every node";
+            return Error::new(ErrorKind::Protocol, message);
+        }
         _ => return not_ours(),
     };
     Error::new(ErrorKind::Unauthorized, reason)
@@ -138,6 +173,8 @@ enum Awaiting {
     Magic,
     Hello,
     Challenge,
+    DialerBinding,
+    AcceptorBinding,
     DialerProof,
     AcceptorProof,
     Nothing,
@@ -157,7 +194,8 @@ pub struct Step {
 /// One end of the handshake, with no socket or clock of its own.
 ///
 /// Read exactly [`wanted`](Self::wanted) bytes, [`feed`](Self::feed) them, send what comes back,
-/// and repeat until there is an outcome.
+/// and repeat until there is an outcome. Whenever it [awaits a session](Self::awaits_session),
+/// set one up and [`bind`](Self::bind) it first.
 #[derive(Debug)]
 pub struct Handshake {
     credentials: Credentials,
@@ -165,6 +203,7 @@ pub struct Handshake {
     nonce: [u8; NONCE],
     transcript: Vec<u8>,
     awaiting: Awaiting,
+    wants_encryption: bool,
 }
 
 impl Handshake {
@@ -174,12 +213,39 @@ impl Handshake {
     /// The connecting end, and its first bytes. Both ends must name the same `purpose`.
     pub fn dial(credentials: &Credentials, purpose: &str) -> Result<(Self, Vec<u8>)> {
         let mut this = Self::accept(credentials, purpose)?;
-        let has_token = [u8::from(credentials.token.is_some())];
-        let job = digest(&credentials.job_id);
-        let hello = [&MAGIC[..], &has_token, &this.purpose, &job, &this.nonce].concat();
-        this.transcript.clone_from(&hello);
-        this.awaiting = Awaiting::Challenge;
+        let hello = this.greet();
         Ok((this, hello))
+    }
+
+    /// Has this end refuse to go on without encryption. Call it before any bytes have passed.
+    pub fn want_encryption(&mut self) {
+        self.wants_encryption = true;
+    }
+
+    /// Makes a fresh [listening end](Self::accept) the connecting one, and returns its first bytes.
+    pub fn greet(&mut self) -> Vec<u8> {
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let flags = KNOWS_ENCRYPTION
+            | flag(HAS_TOKEN, self.credentials.token.is_some())
+            | flag(WANTS_ENCRYPTION, self.wants_encryption);
+        let job = digest(&self.credentials.job_id);
+        let hello = [&MAGIC[..], &[flags], &self.purpose, &job, &self.nonce].concat();
+        self.proceed(&[], hello, Awaiting::Challenge).send
+    }
+
+    /// Whether the ends have agreed to encrypt, and the session is not yet [bound](Self::bind).
+    pub fn awaits_session(&self) -> bool {
+        matches!(self.awaiting, Awaiting::DialerBinding | Awaiting::AcceptorBinding)
+    }
+
+    /// Takes a secret that only the two ends of the encrypted session have.
+    pub fn bind(&mut self, secret: &[u8; 32]) -> Step {
+        self.transcript.extend_from_slice(secret);
+        match self.awaiting {
+            Awaiting::DialerBinding => self.prove(),
+            Awaiting::AcceptorBinding => self.proceed(&[], Vec::new(), Awaiting::DialerProof),
+            _ => self.end(Vec::new(), Err(not_ours())),
+        }
     }
 
     /// The listening end.
@@ -190,10 +256,11 @@ impl Handshake {
             nonce: nonce()?,
             transcript: Vec::new(),
             awaiting: Awaiting::Magic,
+            wants_encryption: false,
         })
     }
 
-    /// How many bytes the next [`feed`](Self::feed) takes: at most 64, and 0 after the end.
+    /// How many bytes the next [`feed`](Self::feed) takes: at most 64, and 0 if none is due.
     pub fn wanted(&self) -> usize {
         match self.awaiting {
             Awaiting::Magic => MAGIC.len(),
@@ -201,7 +268,7 @@ impl Handshake {
             Awaiting::Challenge => 1 + NONCE,
             Awaiting::DialerProof => PROOF,
             Awaiting::AcceptorProof => 1 + PROOF,
-            Awaiting::Nothing => 0,
+            Awaiting::DialerBinding | Awaiting::AcceptorBinding | Awaiting::Nothing => 0,
         }
     }
 
@@ -216,18 +283,19 @@ impl Handshake {
             Awaiting::Hello => {
                 let verdict = self.judge_hello(bytes);
                 let challenge = [&[verdict][..], &self.nonce].concat();
-                if verdict != ACCEPTED {
-                    return self.end(challenge, Err(refusal(verdict)));
+                match verdict {
+                    GO_ON_PLAIN => self.proceed(bytes, challenge, Awaiting::DialerProof),
+                    GO_ON_ENCRYPTED => self.proceed(bytes, challenge, Awaiting::AcceptorBinding),
+                    _ => self.end(challenge, Err(refusal(verdict))),
                 }
-                self.proceed(bytes, challenge, Awaiting::DialerProof)
             }
-            Awaiting::Challenge | Awaiting::AcceptorProof if bytes[0] != ACCEPTED => {
+            Awaiting::Challenge => self.answer_challenge(bytes),
+            Awaiting::DialerBinding | Awaiting::AcceptorBinding => {
+                let message = "the other side wants encryption, which this stream does not have";
+                self.end(Vec::new(), Err(Error::new(ErrorKind::Unsupported, message)))
+            }
+            Awaiting::AcceptorProof if bytes[0] != ACCEPTED => {
                 self.end(Vec::new(), Err(refusal(bytes[0])))
-            }
-            Awaiting::Challenge => {
-                self.transcript.extend_from_slice(bytes);
-                let proof = self.mac().finalize().into_bytes().to_vec();
-                self.proceed(&[], proof, Awaiting::AcceptorProof)
             }
             Awaiting::DialerProof => {
                 if self.mac().verify_slice(bytes).is_err() {
@@ -259,22 +327,49 @@ impl Handshake {
         }
     }
 
+    fn answer_challenge(&mut self, challenge: &[u8]) -> Step {
+        self.transcript.extend_from_slice(challenge);
+        let error = match challenge[0] {
+            GO_ON_ENCRYPTED => return self.proceed(&[], Vec::new(), Awaiting::DialerBinding),
+            GO_ON_PLAIN if !self.wants_encryption => return self.prove(),
+            GO_ON_PLAIN => Error::new(
+                ErrorKind::Unauthorized,
+                "the request to encrypt was removed on its way to the other side",
+            ),
+            // Release 0.1.0 takes any flag for a token.
+            ACCEPTOR_LACKS_TOKEN if self.credentials.token.is_none() => refusal(OTHER_VERSION),
+            ACCEPTED => refusal(OTHER_VERSION),
+            verdict => refusal(verdict),
+        };
+        self.end(Vec::new(), Err(error))
+    }
+
+    fn prove(&mut self) -> Step {
+        let proof = self.mac().finalize().into_bytes().to_vec();
+        self.proceed(&[], proof, Awaiting::AcceptorProof)
+    }
+
     fn judge_hello(&self, hello: &[u8]) -> u8 {
         let Credentials { job_id, token, .. } = &self.credentials;
-        if hello[1..][..DIGEST] != self.purpose {
+        let has = |flag| hello[0] & flag != 0;
+        if !has(KNOWS_ENCRYPTION) {
+            OTHER_VERSION
+        } else if hello[1..][..DIGEST] != self.purpose {
             OTHER_PURPOSE
         } else if !job_id.is_empty() && hello[1 + DIGEST..][..DIGEST] != digest(job_id) {
             OTHER_JOB
         } else {
-            match (hello[0] != 0, token.is_some()) {
+            match (has(HAS_TOKEN), token.is_some()) {
                 (false, true) => DIALER_LACKS_TOKEN,
                 (true, false) => ACCEPTOR_LACKS_TOKEN,
-                _ => ACCEPTED,
+                _ if self.wants_encryption || has(WANTS_ENCRYPTION) => GO_ON_ENCRYPTED,
+                _ => GO_ON_PLAIN,
             }
         }
     }
 
-    /// The two proofs cover transcripts of different lengths, so neither can be sent back.
+    /// The two proofs cover transcripts of different lengths, so neither can be sent back. The
+    /// verdict in a transcript says whether a session's secret follows it.
     fn mac(&self) -> Hmac<Sha256> {
         let key = self.credentials.token.as_ref().map_or("", Token::expose);
         keyed(key).chain_update(&self.transcript)

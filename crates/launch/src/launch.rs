@@ -120,7 +120,7 @@ impl Launch {
         let job = self.nodes.job_id.as_deref().map(str::trim).filter(|id| !id.is_empty());
         let job = job.or(settings.get("job_id")).map(str::to_owned);
         // Launchers on several nodes have no private channel over which to share a fresh secret.
-        let (credentials, secret_file) = if position.count == 1 {
+        let (mut credentials, secret_file) = if position.count == 1 {
             let token = settings.token().map_or_else(Token::generate, Ok)?;
             (Credentials::new(job.map_or_else(random_id, Ok)?, Some(token)), None)
         } else {
@@ -132,8 +132,11 @@ impl Launch {
                 secret.file().map(Into::into),
             )
         };
+        credentials.encrypt = settings.is_on("encrypt");
         let mut client = ClientOptions::new(credentials.clone(), settings.timeout());
         client.keepalive = settings.duration("keepalive").unwrap_or(client.keepalive);
+        // Joining refuses PyTorch's store, with advice of its own.
+        client.allow_remote_pytorch = true;
         let mut server = ServerOptions::new(credentials);
         server.keepalive = client.keepalive;
         server.admit_remote_pytorch = self.admit_remote_pytorch;

@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::handshake::Handshaking;
-use crate::{CloseOnFork, Connection, Deadline, Options, attempt, is_exhaustion, resolve};
+use crate::{CloseOnFork, Connection, Deadline, Options, Stream, attempt, is_exhaustion, resolve};
 
 /// How many connections may be in their handshake. More wait to be accepted, and displace any
 /// that have had a second.
@@ -180,7 +180,7 @@ impl Acceptor {
 
     fn accept_one(&self) -> io::Result<Handshaking> {
         let mut peer = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
-        let stream = CloseOnFork::open(|| {
+        let stream = Stream::open(|| {
             let stream;
             (stream, peer) = self.listener.accept()?;
             io::Result::Ok(stream)
@@ -190,7 +190,7 @@ impl Acceptor {
 
     fn watch(&mut self, mut handshaking: Handshaking) {
         self.last_token.0 += 1;
-        let (stream, token) = (&mut *handshaking.connection.stream, self.last_token);
+        let (stream, token) = (&mut handshaking.connection.stream, self.last_token);
         let interest = Interest::READABLE | Interest::WRITABLE;
         if self.poll.registry().register(stream, token, interest).is_ok() {
             self.unproved.insert(token, (handshaking, Deadline::after(UNPROVED_TIMEOUT)));
@@ -207,7 +207,7 @@ impl Acceptor {
             return;
         }
         let Some((mut handshaking, _)) = self.unproved.remove(&token) else { return };
-        _ = self.poll.registry().deregister(&mut *handshaking.connection.stream);
+        _ = self.poll.registry().deregister(&mut handshaking.connection.stream);
         match outcome {
             Ok(true) => done.push(handshaking.connection),
             Ok(false) => self.watch(handshaking),

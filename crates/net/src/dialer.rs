@@ -10,7 +10,7 @@ use socket2::SockRef;
 
 use crate::handshake::Handshaking;
 use crate::keepalive::poll_one;
-use crate::{CloseOnFork, Connection, Deadline, Keepalive, Options};
+use crate::{Connection, Deadline, Keepalive, Options, Stream};
 
 /// One attempt to connect to an [`Acceptor`](crate::Acceptor) and prove the token.
 ///
@@ -18,7 +18,7 @@ use crate::{CloseOnFork, Connection, Deadline, Keepalive, Options};
 /// |---|---|
 /// | `ConnectionRefused` | nothing listens there |
 /// | [a hangup](crate::is_hangup) | the acceptor has ended, or dropped this end for being slow; dial again to learn which |
-/// | `PermissionDenied`, `InvalidData` | the handshake was refused, or made no sense; [`io::Error::downcast`] gives the [`dist_core::Error`] |
+/// | `PermissionDenied`, `InvalidData` | the handshake was refused, or made no sense; [`io::Error::downcast`] gives the [`dist_core::Error`], unless it was TLS that failed |
 /// | `TimedOut` | the host did not answer within the keepalive time |
 ///
 /// An acceptor whose process is paused is waited for, so the caller needs a deadline of its own.
@@ -33,7 +33,7 @@ pub struct Dialer {
 impl Dialer {
     /// Starts connecting, and does not block.
     pub fn connect(peer: SocketAddr, options: &Options) -> io::Result<Self> {
-        let stream = CloseOnFork::open(|| TcpStream::connect(peer))?;
+        let stream = Stream::open(|| TcpStream::connect(peer))?;
         // Dialling a free local port often enough connects a socket to itself, which takes the port.
         if stream.local_addr()? == peer {
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
@@ -47,7 +47,7 @@ impl Dialer {
 
     /// Registers the socket for reading and writing. The finished stream stays registered.
     pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        let stream = &mut *self.handshaking.connection.stream;
+        let stream = &mut self.handshaking.connection.stream;
         registry.register(stream, token, Interest::READABLE | Interest::WRITABLE)
     }
 

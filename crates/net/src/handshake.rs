@@ -1,11 +1,12 @@
-//! Drives one end of the preamble and the token handshake over a non-blocking socket.
+//! Drives one end of the preamble, the token handshake and TLS's over a non-blocking socket.
 
 use std::io::{self, Read, Write};
 use std::mem;
 
-use dist_core::auth::Handshake;
+use dist_core::auth::{Handshake, Step};
 use dist_core::{Error, ErrorKind};
 
+use crate::tls::Session;
 use crate::{Connection, Options, attempt};
 
 #[derive(Debug)]
@@ -14,6 +15,7 @@ pub(crate) struct Handshaking {
     /// What the peer has yet to say ahead of the handshake, and what to send once it has.
     preamble: Option<(&'static [u8], Vec<u8>)>,
     handshake: Handshake,
+    is_dialer: bool,
     received: Vec<u8>,
     unsent: Vec<u8>,
     /// How many of the peer's messages were whole.
@@ -22,28 +24,41 @@ pub(crate) struct Handshaking {
 
 impl Handshaking {
     pub(crate) fn dial(connection: Connection, options: &Options) -> io::Result<Self> {
-        let (handshake, hello) =
-            Handshake::dial(&options.credentials, &options.purpose).map_err(io::Error::other)?;
-        let (unsent, preamble) = match options.preamble {
+        let mut this = Self::accept(connection, options)?;
+        let hello = this.handshake.greet();
+        (this.unsent, this.preamble) = match options.preamble {
             Some([request, reply]) => (request.to_vec(), Some((reply, hello))),
             None => (hello, None),
         };
-        options.keepalive.apply(&connection.stream)?;
-        Ok(Self { connection, preamble, handshake, received: Vec::new(), unsent, steps: 0 })
+        Ok(Self { is_dialer: true, ..this })
     }
 
     pub(crate) fn accept(connection: Connection, options: &Options) -> io::Result<Self> {
-        let handshake =
-            Handshake::accept(&options.credentials, &options.purpose).map_err(io::Error::other)?;
+        let credentials = &options.credentials;
+        let mut handshake =
+            Handshake::accept(credentials, &options.purpose).map_err(io::Error::other)?;
+        if connection.wants_encryption(credentials) {
+            handshake.want_encryption();
+        }
         let preamble = options.preamble.map(|[request, reply]| (request, reply.to_vec()));
         options.keepalive.apply(&connection.stream)?;
         let (received, unsent) = Default::default();
-        Ok(Self { connection, preamble, handshake, received, unsent, steps: 0 })
+        Ok(Self { connection, preamble, handshake, is_dialer: false, received, unsent, steps: 0 })
     }
 
     /// Goes on until the socket would block. Says whether the handshake is over.
     pub(crate) fn advance(&mut self) -> io::Result<bool> {
         while self.flush()? {
+            if self.handshake.awaits_session() {
+                let stream = &mut self.connection.stream;
+                if !stream.is_encrypted() {
+                    stream.encrypt(Session::new(self.is_dialer)?);
+                }
+                let Some(secret) = stream.negotiate(&mut self.steps)? else { break };
+                let step = self.handshake.bind(&secret);
+                self.take(step)?;
+                continue;
+            }
             let wanted = self.preamble.as_ref().map_or(self.handshake.wanted(), |it| it.0.len());
             if wanted == 0 || self.connection.foreign.is_some() {
                 return Ok(true);
@@ -71,6 +86,10 @@ impl Handshaking {
             return Ok(());
         }
         let step = self.handshake.feed(&message);
+        self.take(step)
+    }
+
+    fn take(&mut self, step: Step) -> io::Result<()> {
         self.unsent = step.send;
         let Some(Err(refusal)) = step.outcome else { return Ok(()) };
         // A fresh socket has room for these few bytes, which tell the other side why.

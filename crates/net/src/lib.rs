@@ -2,7 +2,9 @@
 //!
 //! An [`Acceptor`] and a [`Dialer`] run in their caller's [`mio::Poll`], and end in a
 //! [`Connection`] on which both sides have proved the job's token. Its socket has a [`Keepalive`],
-//! and is [closed in forked children](CloseOnFork).
+//! and is [closed in forked children](CloseOnFork). If either end sees that it
+//! [leaves the host](Connection::leaves_host) and has [`Credentials::encrypt`], its [`Stream`] is
+//! TLS 1.3, to whose session the proofs are bound.
 //!
 //! ```
 //! use std::io::Write;
@@ -37,7 +39,10 @@ mod dialer;
 mod fork;
 mod handshake;
 mod keepalive;
+mod socket;
+mod stream;
 mod sys;
+mod tls;
 
 use std::io;
 use std::net::SocketAddr;
@@ -49,10 +54,8 @@ pub use dialer::Dialer;
 use dist_core::auth::Credentials;
 pub use fork::CloseOnFork;
 pub use keepalive::Keepalive;
+pub use stream::Stream;
 pub use sys::{input_age, is_delivered};
-
-/// A non-blocking socket with `TCP_NODELAY`.
-pub type Stream = CloseOnFork<mio::net::TcpStream>;
 
 /// What both ends of a connection must agree on, and how soon each gives the other up.
 #[derive(Clone, Debug)]
@@ -77,7 +80,7 @@ impl Options {
     }
 }
 
-/// A connection whose handshake is over. Nothing past the handshake has been read.
+/// A connection whose handshake is over. All that follows the handshake is still to be read.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Connection {
@@ -88,6 +91,20 @@ pub struct Connection {
     /// What was read in place of the [preamble](Options::preamble), from a peer that has therefore
     /// proved nothing. Always `None` where there is no preamble.
     pub foreign: Option<Vec<u8>>,
+}
+
+impl Connection {
+    /// Whether the peer's address is neither loopback nor this end's own.
+    pub fn leaves_host(&self) -> bool {
+        let peer = self.peer.ip().to_canonical();
+        let is_own = || self.stream.local_addr().is_ok_and(|it| it.ip().to_canonical() == peer);
+        !(peer.is_loopback() || peer.is_unspecified() || is_own())
+    }
+
+    /// Whether an end with these credentials asks for this connection to be encrypted.
+    pub fn wants_encryption(&self, credentials: &Credentials) -> bool {
+        credentials.encrypt && (credentials.distrusts_loopback || self.leaves_host())
+    }
 }
 
 /// Runs an operation on a non-blocking socket. `None` if it would block.

@@ -158,7 +158,12 @@ impl abi::Device {
 impl abi::Options {
     pub(crate) fn lend<T>(options: &GroupOptions, to: impl FnOnce(&Self) -> T) -> T {
         let param = |(key, value)| abi::Param { key: Bytes::lend(key), value: Bytes::lend(value) };
-        let params: Vec<_> = options.params.iter().map(param).collect();
+        // The ABI has no field for it, so it travels as the setting.
+        let mut settings = options.params.clone();
+        if !options.credentials.encrypt || settings.contains_key("encrypt") {
+            settings.insert("encrypt".into(), options.credentials.encrypt.to_string());
+        }
+        let params: Vec<_> = settings.iter().map(param).collect();
         let address = options.address.to_string();
         let flight_dir = options.flight_dir.as_ref().map(|path| path.as_os_str().as_bytes());
         to(&Self {
@@ -198,6 +203,7 @@ impl abi::Options {
             let params = slice(self.params, self.param_count).unwrap_or_default();
             options.params = params.iter().map(|it| (it.key.text(), it.value.text())).collect();
         }
+        options.credentials.encrypt = options.param("encrypt")?.unwrap_or(true);
         Ok(options)
     }
 }

@@ -42,7 +42,7 @@ pub struct Builder {
 impl Builder {
     pub(crate) fn new(role: Role, rank: usize, roles: Roles) -> Self {
         let config = Config {
-            terms: Terms { roles, dynamic: false },
+            terms: Terms { roles, dynamic: false, encrypt: true },
             credentials: Credentials::default(),
             threads: 16,
             timeout: Duration::from_secs(180),
@@ -132,9 +132,12 @@ impl Builder {
             secret.check(on_loopback && self.address.is_none_or(dist_net::is_loopback))?;
             secret.warn_if_absent();
             let given = Some(&*credentials.job_id).filter(|id| !id.is_empty());
-            *credentials =
-                secret.credentials(given.or(settings.get("job_id")).unwrap_or(DEFAULT_JOB_ID));
+            let job_id = given.or(settings.get("job_id")).unwrap_or(DEFAULT_JOB_ID);
+            let mut complete = secret.credentials(job_id);
+            complete.encrypt &= credentials.encrypt;
+            *credentials = complete;
         }
+        this.config.terms.encrypt = credentials.encrypt;
         Ok(this)
     }
 

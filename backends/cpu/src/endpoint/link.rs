@@ -143,7 +143,7 @@ impl Link {
                     }
                     self.change(Phase::Greeting);
                     let hello = [&(me as u32).to_le_bytes()[..], &[self.purpose as u8]].concat();
-                    self.stream().map_or(Ok(()), |stream| (&**stream).write_all(&hello))?;
+                    self.stream().map_or(Ok(()), |mut stream| stream.write_all(&hello))?;
                 }
                 Phase::Greeting(stream) => {
                     let is_answered = read(stream, &mut Vec::new(), 1)?;

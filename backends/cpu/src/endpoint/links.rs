@@ -103,7 +103,7 @@ impl Links {
         let adopt = |connection: dist_net::Connection| {
             let (mut stream, key) = (connection.stream, self.all.vacant_key());
             self.registry.register(
-                &mut *stream,
+                &mut stream,
                 Token(key),
                 Interest::READABLE | Interest::WRITABLE,
             )?;
@@ -127,7 +127,7 @@ impl Links {
                 Ok(None) => return,
                 Ok(Some(Progress::Opened)) if purpose == Purpose::Data => {
                     if let Phase::Open(mut stream) = self.all.remove(key).phase {
-                        let _ = self.registry.deregister(&mut *stream);
+                        let _ = self.registry.deregister(&mut stream);
                         self.news.push(News::Stream(peer, stream));
                     }
                     // Never dialled again, and no longer a link.

@@ -14,8 +14,6 @@ use rustix::net::{
 use rustix::thread::{CpuSet, futex};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-pub(crate) const SEND_FLAGS: SendFlags = SendFlags::NOSIGNAL;
-
 /// Sleeps unless `word` differs from `expected`. It may return early for no reason.
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, at_most: Duration) {
     let timeout = futex::Timespec::try_from(at_most).ok();

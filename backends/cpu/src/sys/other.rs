@@ -6,9 +6,6 @@ use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
 use dist_core::fork::lock;
-use rustix::net::SendFlags;
-
-pub(crate) const SEND_FLAGS: SendFlags = SendFlags::empty();
 
 /// With no shared memory, all sleepers are in this process. Waking too many is harmless.
 static SLEEPERS: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());

@@ -1,14 +1,11 @@
 //! The bytes between this rank and one peer: a pipe in shared memory, or a socket. Nothing blocks.
 
-use std::io::{self, BufRead, BufReader, IoSlice, Read};
+use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
 use std::sync::Arc;
-
-use rustix::net::{RecvFlags, SendAncillaryBuffer, send, sendmsg};
 
 use smallvec::SmallVec;
 
 use crate::shm::Pipe;
-use crate::sys;
 
 /// One read fetches a header and a small payload; larger reads bypass the buffer.
 pub(super) const READ_BUFFER: usize = 20 << 10;
@@ -21,7 +18,7 @@ pub(super) struct Socket(Arc<dist_net::Stream>);
 
 impl Read for Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        Ok(rustix::net::recv(&*self.0, into, RecvFlags::empty())?.0)
+        (&*self.0).read(into)
     }
 }
 
@@ -47,13 +44,14 @@ impl Wire {
     }
 
     pub(super) fn has_buffered_input(&self) -> bool {
-        matches!(self, Self::Socket(socket) if !socket.buffer().is_empty())
+        matches!(self, Self::Socket(socket) if !socket.buffer().is_empty() || socket.get_ref().0.has_buffered_input())
     }
 
     /// Writes some of `head` and then `body`, which are not both empty, and says how much.
+    /// A frame of which any was written must be gone on with.
     #[inline]
     pub(super) fn write(&mut self, head: &[u8], body: &[u8]) -> io::Result<usize> {
-        let socket = match self {
+        let mut socket = match self {
             Self::Pipe(pipe) => return Ok(pipe.write(head, body)),
             Self::Socket(socket) => &*socket.get_ref().0,
             Self::Absent(_) | Self::Closed => return Ok(0),
@@ -62,11 +60,10 @@ impl Wire {
             let mut joined = SmallVec::<[u8; JOINED_BYTES]>::new();
             [head, body].into_iter().for_each(|part| joined.extend_from_slice(part));
             let joined = &joined[..];
-            dist_net::attempt(|| Ok(send(socket, joined, sys::SEND_FLAGS)?))
+            dist_net::attempt(|| socket.write(joined))
         } else {
             let parts = [IoSlice::new(head), IoSlice::new(body)];
-            let nothing = &mut SendAncillaryBuffer::default();
-            dist_net::attempt(|| Ok(sendmsg(socket, &parts, nothing, sys::SEND_FLAGS)?))
+            dist_net::attempt(|| socket.write_vectored(&parts))
         };
         written.map(|written| written.unwrap_or(0))
     }

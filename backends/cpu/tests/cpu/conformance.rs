@@ -60,6 +60,11 @@ fn hosts_of_unequal_size_with_scattered_ranks() {
     conform(8, Layout::Cyclic(3), false);
 }
 
+#[test]
+fn encryption_changes_no_result() {
+    assert_eq!(conform(3, Layout::Encrypted, false), conform(3, Layout::Tcp, false));
+}
+
 /// Past eight hosts, reductions take several levels, or a chain.
 #[test]
 fn eleven_hosts() {

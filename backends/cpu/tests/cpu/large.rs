@@ -13,9 +13,13 @@ fn sum_is_right(group: &Group, values: &mut [u32]) -> Result<bool> {
 
 #[test]
 fn several_chunks_at_the_default_settings() {
-    for (size, layout) in
-        [(2, Layout::Shm), (3, Layout::Shm), (2, Layout::Tcp), (5, Layout::Blocks(2))]
-    {
+    for (size, layout) in [
+        (2, Layout::Shm),
+        (3, Layout::Shm),
+        (2, Layout::Tcp),
+        (2, Layout::Encrypted),
+        (5, Layout::Blocks(2)),
+    ] {
         ranks_with(size, layout, |_, _| {}).run(move |group| {
             let len = 400_001;
             assert!(sum_is_right(group, &mut vec![0; len])?);

@@ -17,6 +17,8 @@ use dist_test::ThreadRanks;
 enum Layout {
     Shm,
     Tcp,
+    /// TCP as it is between hosts.
+    Encrypted,
     /// Hosts of this many consecutive ranks; the last may have fewer.
     Blocks(usize),
     /// Ranks dealt out to this many hosts in turn.
@@ -28,6 +30,10 @@ impl Layout {
         match self {
             Self::Shm => set(options, "transport", "shm"),
             Self::Tcp => set(options, "transport", "tcp"),
+            Self::Encrypted => {
+                Self::Tcp.apply(rank, options);
+                options.credentials.distrusts_loopback = true;
+            }
             Self::Blocks(each) => options.host = format!("host{}", rank / each),
             Self::Cyclic(hosts) => options.host = format!("host{}", rank % hosts),
         }

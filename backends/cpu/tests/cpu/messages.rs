@@ -6,7 +6,7 @@ use dist_core::{Call, ErrorKind, ReduceOp};
 
 use crate::{Layout, ranks_with, set};
 
-const LAYOUTS: [Layout; 2] = [Layout::Shm, Layout::Tcp];
+const LAYOUTS: [Layout; 3] = [Layout::Shm, Layout::Tcp, Layout::Encrypted];
 
 #[test]
 fn threads_share_a_peer_while_collectives_run() {

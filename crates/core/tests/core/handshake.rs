@@ -72,6 +72,22 @@ fn no_byte_can_be_changed_unnoticed_and_no_proof_replayed() {
     assert!(acceptor.unwrap().is_err());
 }
 
+#[test]
+fn a_peer_of_the_first_release_is_named_as_that() {
+    for token in [None, Some("a")] {
+        let member = (&credentials("job", token), "store");
+        // Its hello has no flag but the token's, and it takes any flag for that one.
+        let ([_, acceptor], _) =
+            converse(member, member, |at, it| if at == 8 { it & 1 } else { it });
+        let verdict = if token.is_some() { 0 } else { 4 };
+        let ([dialer, _], _) =
+            converse(member, member, |at, it| if at == 57 { verdict } else { it });
+        for error in [acceptor, dialer].map(|outcome| outcome.unwrap().unwrap_err()) {
+            assert!(error.message().contains("runs dist 0.1.0"), "{error}");
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -25,6 +25,7 @@ pub struct Secret {
     token: Option<Token>,
     file: Option<PathBuf>,
     insecure: bool,
+    encrypt: bool,
     /// Why the user has no secret that other hosts could share.
     missing: Option<String>,
 }
@@ -37,7 +38,8 @@ impl Secret {
     pub fn load(env: &Environment, settings: &Settings) -> Result<Self> {
         let token = settings.token();
         let insecure = token.is_none() && settings.is_on("insecure");
-        let mut this = Self { token, file: None, insecure, missing: None };
+        let encrypt = settings.is_on("encrypt");
+        let mut this = Self { token, file: None, insecure, encrypt, missing: None };
         if this.token.is_some() || insecure {
             return Ok(this);
         }
@@ -110,7 +112,7 @@ impl Secret {
     /// What a process of the job `job_id` proves.
     pub fn credentials(&self, job_id: impl Into<String>) -> Credentials {
         let mut credentials = Credentials::new(job_id, self.token.clone());
-        credentials.insecure = self.insecure;
+        (credentials.insecure, credentials.encrypt) = (self.insecure, self.encrypt);
         credentials
     }
 }

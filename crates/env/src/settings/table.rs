@@ -23,6 +23,7 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("cpu.uncached_bytes", Size, None),
     ("cpu.zero_copy_bytes", Size, None),
     ("deterministic", Switch, Some("false")),
+    ("encrypt", Switch, Some("true")),
     ("flight_dir", Text, None),
     ("host_name", Text, None),
     ("init_method", InitMethod, Some("env://")),

@@ -24,6 +24,7 @@ pub(crate) use rounds::{Gathered, Scope};
 pub(crate) struct Terms {
     pub(crate) roles: Roles,
     pub(crate) dynamic: bool,
+    pub(crate) encrypt: bool,
 }
 
 impl Terms {
@@ -193,7 +194,13 @@ impl Master {
     fn objection(&self, terms: Terms, info: &MemberInfo) -> Option<Error> {
         let Member { role, group, rank, global_rank } = &info.member;
         let clashes = |(other, name): &(&Role, &String)| (*other == role) != (*name == group);
-        let message = if terms != self.terms {
+        let message = if terms.encrypt != self.terms.encrypt {
+            let (master, theirs, ours) = (self.name(0), terms.encrypt, self.terms.encrypt);
+            format!(
+                "members disagree on the setting encrypt (DIST_ENCRYPT): {info} has {theirs}, but \
+                 {master} has {ours}"
+            )
+        } else if terms != self.terms {
             let (master, ours) = (self.name(0), self.terms);
             format!("members disagree on the roles: {info} has {terms}, but {master} has {ours}")
         } else if terms.roles.global_rank(*role, *rank) != Ok(*global_rank) {
@@ -212,7 +219,7 @@ impl Master {
     }
 
     fn give_up_joining(&mut self, channel: ChannelId, rank: usize, waited: Duration) {
-        let Terms { roles, dynamic } = self.terms;
+        let Terms { roles, dynamic, .. } = self.terms;
         let is_static = |rank: &usize| !dynamic || !roles.global_ranks(Role::Client).contains(rank);
         let absent =
             (0..roles.total()).filter(is_static).filter(|it| !self.present.contains_key(it));

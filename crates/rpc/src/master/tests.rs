@@ -16,7 +16,7 @@ fn info(roles: Roles, global_rank: usize) -> MemberInfo {
 
 /// A formed world in which member `r` is on channel `r`.
 fn world(workers: usize) -> Master {
-    let terms = Terms { roles: Roles::workers(workers), dynamic: false };
+    let terms = Terms { roles: Roles::workers(workers), dynamic: false, encrypt: true };
     let mut master = Master::new(terms, &info(terms.roles, 0).member);
     for channel in 0..workers {
         let outputs = master.handle(

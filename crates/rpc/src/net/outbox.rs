@@ -1,11 +1,10 @@
 //! Bytes that wait to be written to one socket.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Write};
 use std::mem;
 
 use dist_net::{Stream, attempt};
-use socket2::SockRef;
 
 use super::frame::Sink;
 use crate::Bytes;
@@ -52,16 +51,14 @@ impl Outbox {
     }
 
     /// Writes what was appended, until all is written or the socket is full.
-    pub(super) fn write_to(&mut self, stream: &Stream) -> io::Result<()> {
+    pub(super) fn write_to(&mut self, mut stream: &Stream) -> io::Result<()> {
         while !self.chunks.is_empty() {
             let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
             for (index, (slice, chunk)) in slices.iter_mut().zip(&self.chunks).enumerate() {
                 *slice = IoSlice::new(&chunk[if index == 0 { self.written } else { 0 }..]);
             }
             let slices = &slices[..self.chunks.len().min(SLICES_PER_WRITE)];
-            let socket = SockRef::from(stream);
-            let send = || socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL);
-            let Some(sent) = attempt(send)? else { break };
+            let Some(sent) = attempt(|| stream.write_vectored(slices))? else { break };
             self.len -= sent;
             self.written += sent;
             while let Some(first) = self.chunks.front()

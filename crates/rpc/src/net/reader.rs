@@ -40,7 +40,7 @@ impl Reader {
     ) -> io::Result<Self> {
         let (channel, interest) =
             (PeerChannel::new(mailbox), Interest::READABLE | Interest::WRITABLE);
-        registry.register(&mut *stream, Token(channel.id), interest)?;
+        registry.register(&mut stream, Token(channel.id), interest)?;
         Ok(Self::new(channel, stream, true))
     }
 
@@ -59,7 +59,7 @@ impl Reader {
     ) -> Result<bool> {
         self.channel.check()?;
         self.channel.flush().into_iter().for_each(|request| request.submit(node));
-        let mut stream = &**self.stream;
+        let mut stream = &*self.stream;
         let direct = self.decoder.missing() >= scratch.len();
         let read = attempt(|| match direct {
             true => self.decoder.read_part(stream),

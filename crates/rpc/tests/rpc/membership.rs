@@ -76,6 +76,17 @@ fn a_member_with_another_token_is_told_so() {
 }
 
 #[test]
+fn members_that_disagree_on_encryption_are_told_so() {
+    let (roles, store) = (Roles::workers(2), MemoryStore::new());
+    let mut plain = Credentials::new("job", Some(Token::new("secret")));
+    plain.encrypt = false;
+    let members = [member(roles, 0), member(roles, 1).credentials(plain)];
+    for result in at_once(members, |member| member.join(&store)) {
+        assert_fails(result, Mismatch, &["encrypt (DIST_ENCRYPT)", "has false"]);
+    }
+}
+
+#[test]
 fn dynamic_clients_come_go_and_come_back() {
     const CALL_BACK: Method<(), String> = Method::new("call_back");
     let (roles, store) = (Roles::serving(2, 2), MemoryStore::new());

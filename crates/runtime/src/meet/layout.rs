@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use dist_core::auth::Credentials;
+use dist_core::backend::disagreement;
 use dist_core::{Error, ErrorKind, Process, Result};
 use dist_env::Identity;
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,7 @@ pub(super) struct Route {
 pub(super) struct RankInfo {
     /// Only a TCP store of ours has checked the token by now.
     token_fingerprint: Option<[u8; 4]>,
+    encrypt: bool,
     /// Equal for ranks that share a loopback interface, whatever their hosts are called.
     network: String,
     route: Option<Route>,
@@ -44,7 +46,14 @@ impl RankInfo {
         let network = format!("{} {}", machine.trim(), namespace.display());
         let (token_fingerprint, Identity { local_rank, node_rank, .. }) =
             (credentials.fingerprint(), me);
-        Self { token_fingerprint, network, route, local_rank: *local_rank, node_rank: *node_rank }
+        Self {
+            token_fingerprint,
+            encrypt: credentials.encrypt,
+            network,
+            route,
+            local_rank: *local_rank,
+            node_rank: *node_rank,
+        }
     }
 }
 
@@ -67,6 +76,11 @@ pub(super) fn check_tokens(ranks: &[(Process, RankInfo)]) -> Result<()> {
          same secret on every node"
     );
     Err(Error::new(ErrorKind::Unauthorized, message).with_peer(other.rank))
+}
+
+pub(super) fn check_encryption(ranks: &[(Process, RankInfo)]) -> Result<()> {
+    let wishes = ranks.iter().map(|(process, info)| (process.rank, info.encrypt));
+    disagreement("setting encrypt (DIST_ENCRYPT)", wishes).map_or(Ok(()), Err)
 }
 
 pub(super) fn assign(ranks: &[(Process, RankInfo)]) -> Vec<Place> {

@@ -75,6 +75,7 @@ pub(crate) fn join(
         chosen_address: settings.get("advertise_addr").map(address::named).transpose()?,
         started: Instant::now(),
     };
+    meeting.credentials.encrypt = settings.is_on("encrypt");
     let met = match rendezvous {
         None | Some(Rendezvous::Alone) => {
             meeting.through(given.unwrap_or_else(|| Arc::new(MemoryStore::new())))
@@ -155,6 +156,7 @@ impl Meeting<'_> {
     fn call_roll(&self, keys: &dyn Store, route: Option<Route>) -> Result<(String, Place)> {
         self.roll_call(keys).run(RankInfo::new(self.me, &self.credentials, route), |ranks| {
             layout::check_tokens(&ranks)?;
+            layout::check_encryption(&ranks)?;
             Ok(layout::assign(&ranks))
         })
     }

@@ -51,7 +51,9 @@ impl Meeting<'_> {
     fn open(&self, at: &Endpoint, host: StoreHost) -> Result<StoreHandle> {
         let hosts = self.me.rank == 0 && host == StoreHost::Rank0;
         let server = if hosts { self.host_or_share(at)? } else { None };
-        let options = self.client_options();
+        let mut options = self.client_options();
+        // Whether PyTorch's store will do is checked below.
+        options.allow_remote_pytorch = true;
         let client = TcpStore::connect_within(&at.host, at.port, &options, self.time_left());
         let client = client.map_err(|error| match (error.kind(), host, hosts) {
             (ErrorKind::Timeout, StoreHost::Rank0, false) => {

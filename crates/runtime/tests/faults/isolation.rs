@@ -12,21 +12,21 @@ use crate::process::{die, introduce, note_the_time, shared_mappings, time_since_
 use crate::{LONG, Layout, assert_fails, await_ranks, reach, sum};
 
 /// Puts a rank in a network namespace of its own, on the bridge in its parent's.
-const BECOME_A_HOST: &str = "\
+pub(crate) const BECOME_A_HOST: &str = "\
     ip link add wire type veth peer name port$RANK netns $PPID
     nsenter --target $PPID --net ip link set port$RANK master switch up
     ip address add 192.0.2.$((RANK + 1))/24 dev wire
     ip link set wire up";
 
 /// A wrapper that makes these `namespaces`, with a network among them, and runs `set_up` there.
-fn unshare(namespaces: &str, set_up: &str) -> Vec<String> {
+pub(crate) fn unshare(namespaces: &str, set_up: &str) -> Vec<String> {
     let script = format!("ip link set lo up\n{set_up}\nexec \"$@\"");
     let words = ["unshare"].into_iter().chain(namespaces.split(' '));
     words.chain(["sh", "-ec", &script, "sh"]).map(str::to_owned).collect()
 }
 
 /// Runs `test` with a network, mounts and IPC of its own, where `set_up` has been run.
-fn in_namespaces(set_up: &str, test: impl FnOnce()) {
+pub(crate) fn in_namespaces(set_up: &str, test: impl FnOnce()) {
     let wrapper = unshare("--map-root-user --net --mount --ipc", set_up);
     let trial = Command::new(&wrapper[0]).args(&wrapper[1..]).arg("true").output();
     if !trial.is_ok_and(|trial| trial.status.success()) {

@@ -2,6 +2,7 @@
 #![cfg(all(feature = "cpu", target_os = "linux"))]
 
 mod deaths;
+mod encryption;
 mod endurance;
 mod explaining;
 mod forks;

@@ -140,7 +140,9 @@ fn attempt(
         }
         dialer.wait(deadline.left())?;
     }
-    let dist_net::Connection { stream, foreign, .. } = dialer.finish();
+    let (dialled, credentials) = (dialer.finish(), &options.credentials);
+    let must_encrypt = credentials.token.is_some() && dialled.wants_encryption(credentials);
+    let dist_net::Connection { stream, foreign, .. } = dialled;
     let mut connection = Connection::new(stream, keepalive, options.timeout, to_greet);
     let Some(mut reply) = foreign else {
         connection.instance = Some(connection.array()?);
@@ -149,7 +151,11 @@ fn attempt(
     while reply.len() < wire::HELLO.len() {
         reply.extend(connection.array::<1>()?);
     }
-    if reply == wire::HELLO {
+    if reply == wire::HELLO && must_encrypt && !options.allow_remote_pytorch {
+        let message = "it answers as PyTorch's store, which neither encrypts nor proves a token; \
+                       choose another port, or set `ClientOptions::allow_remote_pytorch`";
+        Err(Failure::Refused(Error::new(ErrorKind::Unauthorized, message)))
+    } else if reply == wire::HELLO {
         Ok(connection)
     } else if reply == wire::TLS_REQUIRED {
         let message = "it is a PyTorch store that requires TLS, which is not supported";

@@ -27,12 +27,20 @@ pub struct ClientOptions {
     pub timeout: Duration,
     /// How soon a server behind a cut network counts as lost. Default: 30 s.
     pub keepalive: Duration,
+    /// Use PyTorch's server on another host although the credentials have a token and ask for
+    /// encryption. It offers neither, so anyone on the way could pose as it. Default: no.
+    pub allow_remote_pytorch: bool,
 }
 
 impl ClientOptions {
     /// Options with the default keepalive.
     pub fn new(credentials: Credentials, timeout: Duration) -> Self {
-        Self { credentials, timeout, keepalive: Keepalive::DEFAULT.within() }
+        Self {
+            credentials,
+            timeout,
+            keepalive: Keepalive::DEFAULT.within(),
+            allow_remote_pytorch: false,
+        }
     }
 }
 

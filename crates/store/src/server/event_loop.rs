@@ -141,14 +141,15 @@ impl EventLoop {
         Ok(progressed)
     }
 
-    fn open(&mut self, Connection { mut stream, peer, foreign, .. }: Connection) {
+    fn open(&mut self, connection: Connection) {
+        let is_local = !connection.leaves_host();
+        let Connection { mut stream, peer, foreign, .. } = connection;
         self.last_id += 1;
         let (id, interest) = (self.last_id, Interest::READABLE | Interest::WRITABLE);
-        if self.poll.registry().register(&mut *stream, Token(id), interest).is_ok() {
+        if self.poll.registry().register(&mut stream, Token(id), interest).is_ok() {
             let ip = peer.ip().to_canonical();
-            let is_local = stream.local_addr().is_ok_and(|local| local.ip() == peer.ip());
             // The launcher that hosts the store dials loopback, and its workers the host's name.
-            let host = if is_local || ip.is_loopback() { Ipv4Addr::LOCALHOST.into() } else { ip };
+            let host = if is_local { Ipv4Addr::LOCALHOST.into() } else { ip };
             match foreign {
                 None => self.machine.open_member(id, host),
                 Some(opening) => self.machine.open_guest(id, host, ip.is_loopback(), &opening),

@@ -46,6 +46,11 @@ fn over_tcp() {
 }
 
 #[test]
+fn over_encrypted_tcp() {
+    check(Layout::Encrypted);
+}
+
+#[test]
 fn over_both() {
     check(Layout::Cyclic(2));
 }

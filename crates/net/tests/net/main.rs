@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+mod encryption;
+
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
