@@ -105,10 +105,7 @@ impl Transport {
         let into = unsafe { slice::from_raw_parts_mut(transfer.start, transfer.len) };
         let is_received = match &mut stream.wire {
             Wire::Pipe(pipe) => pipe.read_whole(header.to_words(), into, pace),
-            wire => wire.read_whole(&header.to_bytes(), into).unwrap_or_else(|cause| {
-                self.close(to.peer, cause);
-                Some(false)
-            })?,
+            _ => self.read_whole_from_socket(to.peer, header, into)?,
         };
         if is_received {
             self.streams.owe(to.peer, header.charge());

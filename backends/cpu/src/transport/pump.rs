@@ -178,6 +178,26 @@ impl Transport {
         true
     }
 
+    /// See [`Wire::read_whole`].
+    #[inline(never)]
+    pub(super) fn read_whole_from_socket(
+        &mut self,
+        peer: usize,
+        header: Header,
+        into: &mut [u8],
+    ) -> Option<bool> {
+        let is_awaited = self.streams.should_read(peer);
+        let wire = &mut self.streams.get(peer).wire;
+        let outcome = wire.read_whole(&header.to_bytes(), into);
+        // The thread may be asleep on the socket, for a frame that was read along with this one.
+        let is_taken = matches!(outcome, Ok(Some(true)));
+        self.needs_thread |= is_awaited && is_taken && wire.has_buffered_input();
+        outcome.unwrap_or_else(|cause| {
+            self.close(peer, cause);
+            Some(false)
+        })
+    }
+
     #[inline]
     fn header_arrived(&mut self, peer: usize, header: Header) -> io::Result<()> {
         let place = match addressee(self.groups.get_mut(&header.group), peer) {

@@ -70,7 +70,7 @@ impl Wire {
 
     /// Takes the next frame from a socket if all of it is there, and it is `head` and then a body
     /// that fills `into`. `None` if nothing is there.
-    #[inline(never)]
+    #[inline]
     pub(super) fn read_whole(&mut self, head: &[u8], into: &mut [u8]) -> io::Result<Option<bool>> {
         let len = head.len() + into.len();
         let (Self::Socket(socket), ..=READ_BUFFER) = (self, len) else { return Ok(Some(false)) };

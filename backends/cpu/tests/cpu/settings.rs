@@ -18,6 +18,12 @@ fn no_rank_chooses_an_algorithm_on_its_own() {
 }
 
 #[test]
+fn no_rank_turns_encryption_off_on_its_own() {
+    let error = failure_to_connect(Layout::Tcp, |rank, it| it.credentials.encrypt = rank != 1);
+    assert!(error.contains("differs on rank 1") && error.contains("encrypt = false"), "{error}");
+}
+
+#[test]
 fn shared_memory_alone_cannot_span_hosts() {
     let error =
         failure_to_connect(Layout::Blocks(2), |_, options| set(options, "transport", "shm"));

@@ -92,7 +92,8 @@ impl Session {
     /// Gives rustls some input, and says how much: none at the end of the stream.
     fn take_in(&mut self, mut socket: Socket<'_>) -> io::Result<usize> {
         if self.unread.is_empty() {
-            if self.unread.end == self.input.len() && self.input.len() < INPUT_BYTES.end {
+            let was_full = self.unread.end == self.input.len();
+            if was_full && self.input.len() < INPUT_BYTES.end && !self.connection.is_handshaking() {
                 self.input = vec![0; 4 * self.input.len()];
             }
             self.unread = 0..socket.read(&mut self.input)?;

@@ -49,6 +49,13 @@ fn options_arrive_whole() {
 }
 
 #[test]
+fn the_wish_for_no_encryption_arrives() {
+    let mut options = GroupOptions::default();
+    options.credentials.encrypt = false;
+    assert!(unruly().probe(&options).unwrap().contains("encrypt: false"));
+}
+
+#[test]
 fn ops_derivations_and_bootstraps_arrive_whole() {
     let (plugin, request) = (unruly(), request(&[]));
     let communicator = plugin.connect(&request).unwrap();

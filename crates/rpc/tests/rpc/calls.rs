@@ -8,10 +8,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Instant;
 
 use dist_core::ErrorKind::{InvalidArgument, LimitExceeded, Mismatch, Remote, Timeout};
-use dist_rpc::{Among, Bytes, Method, Role, Roles, Target, limits};
+use dist_rpc::{Among, Bytes, Credentials, Method, Role, Roles, Target, Token, limits};
 use serde::{Deserialize, Serialize};
 
-use crate::{BLOCK, Gate, LONG, SHORT, WHO, assert_fails, eventually, workers, world};
+use crate::{BLOCK, Gate, LONG, SHORT, WHO, assert_fails, at_once, eventually, workers, world};
 
 #[test]
 fn members_are_called_by_name_role_or_global_rank_as_their_roles_allow() {
@@ -193,4 +193,17 @@ fn a_message_over_the_limit_is_refused_before_it_is_sent() {
     assert_fails(a.start(1, &TAKE, &too_much()), LimitExceeded, &["1 GiB"]);
     assert_fails(a.call(1, &GIVE, &()), LimitExceeded, &["give failed on worker_1", "1 GiB"]);
     assert!(a.call(1, &WHO, &()).is_ok());
+}
+
+#[test]
+fn calls_of_all_sizes_share_an_encrypted_connection() {
+    const ECHO: Method<String, String> = Method::new("echo");
+    let mut credentials = Credentials::new("job", Some(Token::new("secret")));
+    credentials.distrusts_loopback = true;
+    let [caller, _callee] =
+        workers(|it| it.credentials(credentials.clone()).expose(&ECHO, |_, text| Ok(text)));
+    at_once([0, 1, 1000, 10_000, 100_000, 1_000_000], |count| {
+        let text = String::from_iter((0..count).map(|it| format!("{it} ")));
+        (0..3).for_each(|_| assert!(caller.call("worker_1", &ECHO, &text).unwrap() == text));
+    });
 }

@@ -3,12 +3,12 @@
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket, sockopt};
 
 use dist_rpc::{Method, Role, Roles, Rpc};
-use dist_runtime::ErrorKind::{Aborted, Mismatch};
+use dist_runtime::ErrorKind::{Aborted, Mismatch, PeerLost};
 use dist_runtime::{Init, init};
 use dist_test::Ranks;
 
-use crate::isolation::{BECOME_A_HOST, in_namespaces, unshare};
-use crate::{LONG, Layout, assert_fails, await_failure, await_ranks, reach};
+use crate::isolation::{BECOME_A_HOST, in_namespaces, nft, unshare};
+use crate::{LONG, Layout, assert_fails, await_failure, await_ranks, reach, sum};
 
 const DATA: &str = "a text in a message";
 const CONTROL: &str = "a text in the news of a failure";
@@ -16,7 +16,7 @@ const STORE: &str = "a text in the store";
 const RPC: &str = "a text in a remote call";
 const ECHO: Method<String, String> = Method::new("echo");
 
-/// Which of the texts crossed the bridge as they are, in a job of two hosts with this `setting`.
+/// Checks whether the texts cross the bridge as they are, in a job of two hosts with this `setting`.
 #[track_caller]
 fn assert_readable(setting: &'static str, expected: bool) {
     in_namespaces("ip link add switch up type bridge", || {
@@ -63,6 +63,24 @@ fn a_capture_between_hosts_holds_no_text_by_default() {
 #[test]
 fn a_capture_between_hosts_holds_every_text_with_encryption_off() {
     assert_readable("false", true);
+}
+
+#[test]
+fn a_byte_that_is_changed_between_hosts_is_an_error_and_no_wrong_sum() {
+    in_namespaces("ip link add switch up type bridge; nft list ruleset", || {
+        Ranks::new(2).wrapper(unshare("--net", BECOME_A_HOST)).run_bare(|rank| {
+            let init = Init::new().method("tcp://192.0.2.1:29500").set("store_host", "auto");
+            let world = init.timeout(LONG).connect()?;
+            sum(&world, 100)?;
+            if rank == 1 {
+                nft("add table ip f ; add chain ip f out { type filter hook output priority 0 ; }");
+                nft("add rule ip f out meta l4proto tcp ip length > 800 @th,1600,32 set 7");
+            }
+            let error = (0..10).try_for_each(|_| sum(&world, 100)).unwrap_err();
+            assert!(error.kind() == PeerLost && error.message().contains("was changed"), "{error}");
+            Ok(())
+        });
+    });
 }
 
 #[test]

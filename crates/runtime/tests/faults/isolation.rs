@@ -40,7 +40,7 @@ pub(crate) fn in_namespaces(set_up: &str, test: impl FnOnce()) {
 }
 
 #[track_caller]
-fn nft(commands: &str) {
+pub(crate) fn nft(commands: &str) {
     assert!(Command::new("nft").arg(commands).status().unwrap().success(), "{commands}");
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use dist_core::{ErrorKind, Store};
 use dist_net::{UNPROVED_CONNECTIONS, UNPROVED_TIMEOUT};
-use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
+use dist_store::{ClientOptions, Credentials, ServerOptions, TcpServer, TcpStore};
 use dist_test::Ranks;
 
 use crate::{LONG, SHORT, VALIDATE, connect, eventually, job, kill, raw, request, serve};
@@ -217,4 +217,41 @@ fn writes_of_a_client_that_left_with_replies_unread_still_count() {
     client.write_all(&request(&[1], &[b"/last", b"word"])).unwrap();
     drop(client);
     assert_eq!(store.get("last", LONG / 6).unwrap(), b"word");
+}
+
+/// For a client that takes the server to be on another host.
+fn afar() -> Credentials {
+    let mut credentials = job("job", Some("secret"));
+    credentials.distrusts_loopback = true;
+    credentials
+}
+
+#[test]
+fn large_values_cross_an_encrypted_connection_whole() {
+    let server = serve(&afar());
+    let store = connect(server.local_addr().port(), &afar()).unwrap();
+    for length in [1, 16_384, 8 << 20] {
+        let value = Vec::from_iter((0..length).map(|it: u32| (it % 251) as u8));
+        store.set("key", &value).unwrap();
+        assert!(store.get("key", LONG).unwrap() == value, "{length}");
+    }
+}
+
+#[test]
+fn posing_as_pytorch_gets_no_plain_connection_unless_that_is_allowed() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let echo_pings = thread::spawn(move || {
+        [(); 2].map(|()| {
+            let (mut stream, mut opening) = (listener.accept().unwrap().0, [0; 10]);
+            stream.read_exact(&mut opening).and(stream.write_all(&opening[6..])).unwrap();
+            stream
+        })
+    });
+    let mut options = ClientOptions::new(afar(), LONG);
+    let error = TcpStore::connect("127.0.0.1", port, &options).unwrap_err();
+    assert!(error.message().contains("allow_remote_pytorch"), "{error}");
+    options.allow_remote_pytorch = true;
+    assert!(TcpStore::connect("127.0.0.1", port, &options).unwrap().is_pytorch());
+    echo_pings.join().unwrap();
 }
