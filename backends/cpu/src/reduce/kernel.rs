@@ -180,6 +180,14 @@ impl Format<f32> for f16 {
                 }
             }
             return wide;
+        } else if F16C {
+            use std::arch::x86_64::{_mm_cvtph_ps, _mm_cvtsi32_si128, _mm_cvtss_f32};
+            for lane in 0..N {
+                let bits = block[lane].to_bits().into();
+                // SAFETY: the processor has F16C.
+                wide[lane] = unsafe { _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(bits))) };
+            }
+            return wide;
         }
         block.convert_to_f32_slice(&mut wide);
         wide
@@ -200,6 +208,20 @@ impl Format<f32> for f16 {
                     let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide);
                     _mm_storeu_si128(narrow.as_mut_ptr().add(8 * eighth).cast(), halves);
                 }
+            }
+            return narrow;
+        } else if F16C {
+            use std::arch::x86_64::{
+                _MM_FROUND_TO_NEAREST_INT, _mm_cvtps_ph, _mm_cvtsi128_si32, _mm_set_ss,
+            };
+            for lane in 0..N {
+                // SAFETY: the processor has F16C.
+                let bits = unsafe {
+                    _mm_cvtsi128_si32(_mm_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm_set_ss(
+                        block[lane],
+                    )))
+                };
+                narrow[lane] = Self::from_bits(bits as u16);
             }
             return narrow;
         }

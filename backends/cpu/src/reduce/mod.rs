@@ -116,8 +116,9 @@ impl Reducer {
         #[cfg(target_arch = "x86_64")]
         if self.vectors != Vectors::Baseline && matches!(self.op, ReduceOp::Sum | ReduceOp::Avg) {
             match self.dtype {
-                DType::F32 => return avx2::sum::<f32>,
-                DType::BF16 if stage == Stage::ONLY => return avx2::sum::<bf16>,
+                DType::F32 => return avx2::kernel::<f32>(Stage::ONLY),
+                DType::BF16 => return avx2::kernel::<bf16>(stage),
+                DType::F16 => return avx2::kernel::<f16>(stage),
                 _ => {}
             }
         }
