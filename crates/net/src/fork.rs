@@ -116,10 +116,11 @@ fn replace(descriptor: RawFd) {
     // comes first so that a process at its limit has room for the socket.
     unsafe {
         libc::close(descriptor);
-        let inert = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+        let inert = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM, 0);
         if inert != descriptor {
-            libc::dup3(inert, descriptor, libc::O_CLOEXEC);
+            libc::dup2(inert, descriptor);
             libc::close(inert);
         }
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
     }
 }

@@ -57,12 +57,7 @@ impl Keepalive {
     /// Fails with [`io::ErrorKind::TimedOut`] if the peer's kernel has left retransmissions or
     /// window probes unanswered for too long. One system call.
     pub fn check(self, socket: &impl AsFd) -> io::Result<()> {
-        let info = sys::tcp_info(socket.as_fd())?;
-        let silent_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-        // Silence alone proves nothing where probes of a full window are minutes apart.
-        let unanswered = info.tcpi_probes > 1
-            || (info.tcpi_retransmits > 0 && info.tcpi_last_data_sent < silent_ms);
-        if unanswered && Duration::from_millis(silent_ms.into()) >= self.silence() {
+        if sys::unanswered_for(socket.as_fd())? >= self.silence() {
             return Err(Errno::TIMEDOUT.into());
         }
         Ok(())

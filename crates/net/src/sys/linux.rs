@@ -12,7 +12,7 @@ use libc::{IPPROTO_TCP, c_int, socklen_t};
 const TCP_RTO_MAX_MS: c_int = 44;
 const TCP_CLOSE: u8 = 7;
 
-pub(crate) fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<libc::tcp_info> {
+fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<libc::tcp_info> {
     let mut length = size_of::<libc::tcp_info>() as socklen_t;
     // SAFETY: the struct is all integers, and the kernel writes at most `length` bytes of it.
     unsafe {
@@ -23,6 +23,16 @@ pub(crate) fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<libc::tcp_info> {
             _ => Err(io::Error::last_os_error()),
         }
     }
+}
+
+/// How long the peer's kernel has left retransmissions or window probes unanswered.
+pub(crate) fn unanswered_for(socket: BorrowedFd<'_>) -> io::Result<Duration> {
+    let info = tcp_info(socket)?;
+    let silent_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    // Silence alone proves nothing where probes of a full window are minutes apart.
+    let unanswered =
+        info.tcpi_probes > 1 || (info.tcpi_retransmits > 0 && info.tcpi_last_data_sent < silent_ms);
+    Ok(Duration::from_millis(if unanswered { silent_ms.into() } else { 0 }))
 }
 
 /// Bounds the time between retransmissions and between window probes. Before Linux 6.15 this does
