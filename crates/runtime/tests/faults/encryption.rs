@@ -1,5 +1,9 @@
 //! What a capture between hosts shows, and ranks that disagree on it.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread;
+
 use rustix::net::{AddressFamily, RecvFlags, SocketType, eth, recv, socket, sockopt};
 
 use dist_rpc::{Method, Role, Roles, Rpc};
@@ -65,20 +69,44 @@ fn a_capture_between_hosts_holds_every_text_with_encryption_off() {
     assert_readable("false", true);
 }
 
+/// Passes on what `from` sends, with one bit changed in whatever is longer than a handshake.
+fn corrupt(mut from: &TcpStream, mut to: &TcpStream) {
+    let mut bytes = [0; 1 << 16];
+    while let Ok(length @ 1..) = from.read(&mut bytes) {
+        bytes[2000] ^= 1;
+        _ = to.write_all(&bytes[..length]);
+    }
+    _ = to.shutdown(Shutdown::Write);
+}
+
+/// Puts a corrupting proxy before this host's ports, but for the store's. The listeners then see
+/// their own address, so the dialers' wish alone is what encrypts.
+fn intercept() {
+    let proxy = TcpListener::bind("0.0.0.0:4000").unwrap();
+    nft("add table ip f ; add chain ip f in { type nat hook prerouting priority 0 ; }");
+    nft("add rule ip f in tcp dport != 29500 redirect to :4000");
+    thread::spawn(move || {
+        for outer in proxy.incoming().flatten() {
+            let inner = TcpStream::connect(sockopt::ip_original_dst(&outer).unwrap()).unwrap();
+            let copies = [&outer, &inner].map(|it| it.try_clone().unwrap());
+            thread::spawn(move || corrupt(&outer, &inner));
+            thread::spawn(move || corrupt(&copies[1], &copies[0]));
+        }
+    });
+}
+
 #[test]
 fn a_byte_that_is_changed_between_hosts_is_an_error_and_no_wrong_sum() {
     in_namespaces("ip link add switch up type bridge; nft list ruleset", || {
-        Ranks::new(2).wrapper(unshare("--net", BECOME_A_HOST)).run_bare(|rank| {
+        Ranks::new(2).wrapper(unshare("--net", BECOME_A_HOST)).run_bare(|_| {
+            intercept();
             let init = Init::new().method("tcp://192.0.2.1:29500").set("store_host", "auto");
             let world = init.timeout(LONG).connect()?;
-            sum(&world, 100)?;
-            if rank == 1 {
-                nft("add table ip f ; add chain ip f out { type filter hook output priority 0 ; }");
-                nft("add rule ip f out meta l4proto tcp ip length > 800 @th,1600,32 set 7");
-            }
-            let error = (0..10).try_for_each(|_| sum(&world, 100)).unwrap_err();
+            let error = (0..10).try_for_each(|_| sum(&world, 1000)).unwrap_err();
             assert!(error.kind() == PeerLost && error.message().contains("was changed"), "{error}");
-            Ok(())
+            // The proxy must outlive the news.
+            reach(world.job(), "told")?;
+            Ok(await_ranks(world.job(), "told", 0..2)?)
         });
     });
 }
