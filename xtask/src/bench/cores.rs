@@ -3,18 +3,29 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+#[cfg(target_os = "linux")]
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+#[cfg(target_os = "linux")]
 pub(super) fn allowed_cpus() -> impl Iterator<Item = usize> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     (0..CpuSet::MAX_CPU).filter(move |&cpu| allowed.is_set(cpu))
 }
 
+#[cfg(target_os = "linux")]
 fn pin_thread(cpu: usize) {
     let mut own = CpuSet::new();
     own.set(cpu);
     let _ = sched_setaffinity(None, &own);
 }
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn allowed_cpus() -> impl Iterator<Item = usize> {
+    0..std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn pin_thread(_: usize) {}
 
 /// Runs `work`, and if `busy`, spins on every core meanwhile.
 pub(super) fn kept_busy<T>(busy: bool, work: impl FnOnce() -> T) -> T {
