@@ -25,10 +25,12 @@ pub(crate) struct Tuning {
     pub(crate) zero_copy_bytes: usize,
     /// From this size on, an output is filled from the slots with stores that go past the caches.
     pub(crate) uncached_bytes: usize,
-    /// How much of a buffer one pass of a reduction between hosts covers.
+    /// How much of a call one rank carries between hosts at a time.
     pub(crate) tcp_chunk_bytes: usize,
     /// Up to this size, calls between hosts save steps rather than bytes.
     pub(crate) tcp_one_shot_bytes: usize,
+    /// The most hosts, or ranks, that all send to each other directly in a collective.
+    pub(crate) tcp_peers: usize,
     /// How much of one peer's messages may be sent ahead of their receives: that peer's credit.
     pub(crate) stash_bytes: usize,
 }
@@ -68,6 +70,7 @@ impl Config {
                 uncached_bytes: bytes("cpu.uncached_bytes", 3 << 20, 0..=usize::MAX)?,
                 tcp_chunk_bytes: bytes("cpu.tcp_chunk_bytes", 512 << 10, 64..=MOST)?,
                 tcp_one_shot_bytes: bytes("cpu.tcp_one_shot_bytes", 32 << 10, 0..=MOST)?,
+                tcp_peers: within(options, "cpu.tcp_peers", 128, 2..=1 << 16, "peers")?,
                 stash_bytes: bytes("cpu.stash_bytes", 1 << 30, 0..=usize::MAX)?,
             },
             keepalive: Keepalive::new(seconds("keepalive", 30.0, 2.0..=86400.0)?),

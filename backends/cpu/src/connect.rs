@@ -160,7 +160,11 @@ fn share_memory(
     let here = roster.iter().enumerate().filter(|(_, member)| member.host == roster[me].host);
     let peers = Vec::from_iter(here.map(|(peer, member)| (peer, member.local_name.clone())));
     if peers.len() > 1 {
-        let layout = Layout::new(peers.len(), world.endpoint.config.tuning.chunk_bytes);
+        let layout = Layout::new(
+            peers.len(),
+            world.endpoint.config.tuning.chunk_bytes,
+            peers.len() < roster.len(),
+        );
         let handoff =
             Handoff { group: world, file_socket, ranks: peers.clone(), password: session };
         let (map, local) =

@@ -1,4 +1,4 @@
-//! Forming a group: one barrier over the endpoint, which also says where the group's board is.
+//! Forming a group: one barrier over the endpoint, which also says where the group's boards are.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -8,48 +8,49 @@ use dist_core::{GroupOptions, Result};
 
 use crate::collectives::{Algorithm, Runner, Waiter, block_on};
 use crate::group::Group;
-use crate::schedule::Plans;
-use crate::shm::{Board, BoardMemory};
+use crate::schedule::{Plan, Sizes};
+use crate::shm::{Board, BoardLayout, BoardMemory, Segment};
 use crate::transport::{Transfer, forming};
 use crate::wait::Stop;
 
 /// No board lies at the start of the shared memory.
 const NO_BOARD: u64 = 0;
 
+/// What a host has for a group that spans several. The worst counts for all.
+const ROOMY: u64 = 0;
+const SCARCE: u64 = 1;
+const LACKING: u64 = 2;
+
+/// The members that share memory with this one, if any do.
+struct Locals<'a> {
+    segment: &'a Arc<Segment>,
+    ranks: Box<[usize]>,
+    /// Their indices among the peers of the host.
+    indices: Box<[usize]>,
+    /// The rank that finds room for the board.
+    first: usize,
+}
+
+impl Locals<'_> {
+    fn board(&self, offset: u64, layout: BoardLayout) -> Option<BoardMemory> {
+        let (ranks, indices) = (self.ranks.clone(), self.indices.clone());
+        BoardMemory::new(self.segment, offset as usize, layout, ranks, indices)
+    }
+}
+
 impl Group {
     /// Call it once, before anything else.
     pub(crate) fn form(&self, options: &GroupOptions) -> Result<()> {
-        let (members, tuning) = (&self.members, self.endpoint.config.tuning);
-        let segment = self.endpoint.segment();
-        let locals =
-            segment.and_then(|it| members.peers.iter().map(|&peer| it.local_of(peer)).collect());
-        let on_one_host: Option<(_, Box<[usize]>)> = segment.zip(locals);
-        let allocate = on_one_host.as_ref().filter(|_| members.place() == 0);
-        let own = allocate.and_then(|(segment, _)| segment.allocate_board(members.size()));
         // Here, because a transfer may use them until the group has failed.
-        let mut words = [own.map_or(NO_BOARD, |offset| offset as u64), NO_BOARD];
-        let waiter = Waiter::blocking(self, options.timeout);
-        block_on(self.agree(&mut words, waiter))
-            .map_err(|stop| self.fail(stop, options.timeout))?;
-
-        let is_on_one_host = on_one_host.is_some();
-        let board = |(segment, locals)| BoardMemory::new(segment, words[0] as usize, locals);
-        let algorithm = match on_one_host.and_then(board) {
-            Some(memory) => {
-                let memory = self.board.get_or_init(|| Arc::new(memory));
-                Algorithm::Board(Board::new(memory.clone(), members.rank, tuning))
+        let mut words = [0; 2];
+        let mut waiter = Waiter::blocking(self, options.timeout);
+        let algorithm = match self.locals() {
+            Some(locals) if locals.ranks.len() == self.members.size() => {
+                block_on(self.form_on_one_host(&locals, &mut words, &mut waiter))
             }
-            // One host reduces in rank order, with a board or without.
-            None => {
-                let in_order = options.deterministic || is_on_one_host;
-                Algorithm::Scheduled(Runner::new(Plans::new(
-                    members.rank,
-                    &self.hosts(),
-                    &tuning,
-                    in_order,
-                )))
-            }
+            locals => block_on(self.form_on_hosts(locals, options, &mut words, &mut waiter)),
         };
+        let algorithm = algorithm.map_err(|stop| self.fail(stop, options.timeout))?;
         // SAFETY: nobody else has the group yet.
         *unsafe { self.algorithm() } = Some(algorithm);
         self.complete(0);
@@ -57,17 +58,108 @@ impl Group {
         Ok(())
     }
 
+    fn locals(&self) -> Option<Locals<'_>> {
+        let segment = self.endpoint.segment()?;
+        let peers = self.members.peers.iter().enumerate();
+        let (ranks, indices): (Vec<_>, Vec<_>) =
+            peers.filter_map(|(rank, &peer)| Some((rank, segment.local_of(peer)?))).unzip();
+        let first = *ranks.iter().min_by_key(|&&rank| self.members.peers[rank])?;
+        (ranks.len() > 1).then(|| Locals {
+            segment,
+            ranks: ranks.into(),
+            indices: indices.into(),
+            first,
+        })
+    }
+
+    fn keep(&self, memory: BoardMemory) -> Board {
+        let memory = self.board.get_or_init(|| Arc::new(memory)).clone();
+        Board::new(memory, self.members.rank, self.endpoint.config.tuning)
+    }
+
+    async fn form_on_one_host(
+        &self,
+        locals: &Locals<'_>,
+        words: &mut [u64; 2],
+        waiter: &mut Waiter<'_>,
+    ) -> Result<Algorithm, Stop> {
+        let (Self { members, endpoint, .. }, size) = (self, self.members.size());
+        let layout = BoardLayout::for_whole_group(size, endpoint.config.tuning.chunk_bytes);
+        let allocate = || locals.segment.allocate_board(layout, &locals.indices, true);
+        let own = (locals.first == members.rank).then(allocate).flatten();
+        words[0] = own.map_or(NO_BOARD, |offset| offset as u64);
+        self.agree(words, waiter).await?;
+        // One host reduces in rank order, with a board or without.
+        let plan = || Plan::new(members.rank, Plan::apart(size), self.sizes(ROOMY), true);
+        Ok(match locals.board(words[0], layout) {
+            Some(memory) => Algorithm::Board(self.keep(memory)),
+            None => Algorithm::Scheduled(Runner::new(plan(), None)),
+        })
+    }
+
+    fn sizes(&self, room: u64) -> Sizes {
+        Sizes::new(self.members.size(), &self.endpoint.config.tuning, room == SCARCE)
+    }
+
+    async fn form_on_hosts(
+        &self,
+        locals: Option<Locals<'_>>,
+        options: &GroupOptions,
+        words: &mut [u64; 2],
+        waiter: &mut Waiter<'_>,
+    ) -> Result<Algorithm, Stop> {
+        let me = self.members.rank;
+        let layout = |it: &Locals<'_>, room| {
+            BoardLayout::for_host(it.ranks.len(), self.sizes(room).slot_bytes())
+        };
+        let allocate = |it: &Locals<'_>| {
+            let with = |room| {
+                Some(
+                    it.segment.allocate_board(layout(it, room), &it.indices, room == SCARCE)?
+                        as u64
+                        | room,
+                )
+            };
+            with(ROOMY).or_else(|| with(SCARCE)).unwrap_or(NO_BOARD | LACKING)
+        };
+        // An offset is that of a page, so it shares a word with the room.
+        let own = locals.as_ref().filter(|it| it.first == me).map_or(ROOMY, allocate);
+        words[0] = own & 3;
+        self.agree(words, waiter).await?;
+        let (worst, mut memory) = (words[0], None);
+        if let Some(locals) = &locals {
+            words[0] = own;
+            let (word, is_first) = (words.as_mut_ptr().cast(), locals.first == me);
+            let transfer = |rank| Transfer::new(is_first, rank, forming(&self.members), word, 8);
+            let others = locals.ranks.iter().copied().filter(|&rank| is_first && rank != me);
+            // SAFETY: the caller keeps the words until the group has failed, if this does.
+            unsafe {
+                let sending = waiter.send(others.map(transfer))?;
+                waiter.receive((!is_first).then(|| transfer(locals.first)), sending, 0).await?;
+            }
+            memory = locals.board(words[0] & !3, layout(locals, words[0] & 3));
+        }
+        let (hosts, board) = match worst {
+            LACKING => (Plan::apart(self.members.size()), None),
+            _ => (self.hosts(), memory.map(|memory| self.keep(memory))),
+        };
+        let plan = Plan::new(me, hosts, self.sizes(worst), options.deterministic);
+        Ok(Algorithm::Scheduled(Runner::new(plan, board)))
+    }
+
     /// Leaves the greatest of all members' first `words` there. It goes round in the order of the
     /// roster, so that ranks which list the members differently still meet, and see that they do.
-    async fn agree(&self, words: &mut [u64; 2], mut waiter: Waiter<'_>) -> Result<(), Stop> {
+    async fn agree(&self, words: &mut [u64; 2], waiter: &mut Waiter<'_>) -> Result<(), Stop> {
         let call = forming(&self.members);
         for distance in self.members.distances() {
             let ([to, from], [mine, theirs]) = (self.members.around(distance), &mut *words);
             let transfer =
                 |is_send, rank, word: *mut u64| Transfer::new(is_send, rank, call, word.cast(), 8);
-            let transfers = [transfer(true, to, mine), transfer(false, from, theirs)];
             // SAFETY: the caller keeps the words until the group has failed, if this does.
-            unsafe { waiter.exchange(transfers, 0).await? };
+            unsafe {
+                let sending = waiter.send([transfer(true, to, mine)])?;
+                waiter.receive([transfer(false, from, theirs)], sending, 0).await?;
+            }
             words[0] = words[0].max(words[1]);
         }
         Ok(())

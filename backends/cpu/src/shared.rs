@@ -33,7 +33,7 @@ impl Group {
             }?;
             Ok::<_, Error>(all)
         };
-        if self.board.get().is_none() {
+        if self.board.get().is_none_or(|board| board.ranks.len() < self.members.size()) {
             return all_gather(Vec::new()).map(|_| None);
         }
         let open = || {

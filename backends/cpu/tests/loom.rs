@@ -133,7 +133,7 @@ struct Board {
 }
 
 fn play_rounds(board: &Board, rank: usize, size: usize, count: usize, waiting: Waiting) {
-    let mut rounds = Rounds::new(rank, size);
+    let mut rounds = Rounds::new(rank, size, size == 2);
     for round in 1..=count {
         let (stamp, payload) = &board.slots[rounds.next_slot()];
         payload.set(10 * round + rank);

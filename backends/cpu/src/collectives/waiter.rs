@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::endpoint::State;
 use crate::group::Group;
 use crate::shm::Bell;
-use crate::transport::Transfer;
+use crate::transport::{RequestId, Transfer};
 use crate::wait::{Look, Poll, Stop, Wait};
 
 /// How many steps a started collective makes before other work gets a turn.
@@ -70,7 +70,7 @@ impl<'a> Waiter<'a> {
     /// Whether `is_done` holds within a moment. It only reads memory.
     #[inline]
     pub(crate) fn glance(&self, mut is_done: impl FnMut() -> bool) -> bool {
-        matches!(self.mode, Mode::Blocking(_))
+        self.is_blocking()
             && self.group.endpoint.pace.glance(2, || is_done().then_some(())).is_some()
     }
 
@@ -102,33 +102,73 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Moves all these messages of collective number `sequence` at once. Sends come first.
+    /// Begins these sends of a collective. Those that are not done at once need a
+    /// [`receive`](Self::receive) to end.
+    ///
+    /// # Safety
+    /// Their buffers stay valid and unchanged until then, or until the group has failed.
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        sends: impl IntoIterator<Item = Transfer>,
+    ) -> Result<Option<RequestId>, Stop> {
+        let group = self.group;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.post(sends.into_iter().skip_while(|send| group.try_send(send))) }
+    }
+
+    /// Makes these receives of collective number `sequence`, and ends what it is `sending`.
     ///
     /// # Safety
     /// Their buffers stay valid and unused until this returns `Ok`, or the group has failed.
-    pub(crate) async unsafe fn exchange(
+    #[inline]
+    pub(crate) async unsafe fn receive(
         &mut self,
-        transfers: impl IntoIterator<Item = Transfer>,
+        receives: impl IntoIterator<Item = Transfer>,
+        sending: Option<RequestId>,
         sequence: u64,
     ) -> Result<(), Stop> {
-        let (group, endpoint) = (self.group, &*self.group.endpoint);
-        let is_blocking = matches!(self.mode, Mode::Blocking(_));
+        let (group, is_free) = (self.group, self.is_blocking() && sending.is_none());
         // SAFETY: the caller's promise is passed on.
-        let is_done = |it: &Transfer| unsafe {
-            if it.is_send { group.try_send(it) } else { is_blocking && group.try_receive(it) }
+        let receiving = unsafe {
+            self.post(receives.into_iter().skip_while(|it| is_free && group.try_receive(it)))?
         };
-        let transfers = SmallVec::from_iter(transfers.into_iter().skip_while(is_done));
-        if is_blocking {
+        for request in receiving.into_iter().chain(sending) {
+            self.finish(request, sequence).await?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_blocking(&self) -> bool {
+        matches!(self.mode, Mode::Blocking(_))
+    }
+
+    /// # Safety
+    /// Their buffers stay valid until the request has ended, or the group has failed.
+    #[inline]
+    unsafe fn post(
+        &self,
+        transfers: impl Iterator<Item = Transfer>,
+    ) -> Result<Option<RequestId>, Stop> {
+        let (group, endpoint) = (self.group, &*self.group.endpoint);
+        let mut transfers = transfers.peekable();
+        let request = transfers.peek().is_some().then(|| {
+            let transfers = SmallVec::from_iter(transfers);
+            endpoint.act_within(|state| match group.failure() {
+                Some(failure) => Err(Stop::Failed(failure)),
+                // SAFETY: the caller's promise, and the group is live.
+                None => Ok(unsafe { state.transport.post(group.id, transfers, None) }),
+            })
+        });
+        if self.is_blocking() {
             endpoint.catch_up();
         }
-        if transfers.is_empty() {
-            return Ok(());
-        }
-        let request = endpoint.act_within(|state| match group.failure() {
-            Some(failure) => Err(Stop::Failed(failure)),
-            // SAFETY: the caller's promise, and the group is live.
-            None => Ok(unsafe { state.transport.post(group.id, transfers, None) }),
-        })?;
+        request.transpose()
+    }
+
+    async fn finish(&mut self, request: RequestId, sequence: u64) -> Result<(), Stop> {
+        let (group, endpoint) = (self.group, &*self.group.endpoint);
         let is_done = |state: &mut State, look, is_late| {
             if state.transport.take_finished(group.id, request) {
                 return Ok(true);

@@ -1,149 +1,180 @@
-//! The calls that only move bytes. With `n` ranks and a largest buffer of `b` bytes:
+//! Broadcast, all-gather, gather and scatter.
 //!
-//! | schedule | steps | bytes a rank sends |
-//! |---|---|---|
-//! | barrier (dissemination) | log n | 0 |
-//! | small broadcast (a binomial tree inside the barrier) | log n | up to b log n |
-//! | large broadcast (scatter by halves, then all-gather) | 2 log n | up to 2 b |
-//! | all-gather (Bruck's) | log n | b |
-//! | gather, scatter (a barrier, then directly) | log n + 1 | up to b |
-//! | all-to-all (directly, 16 peers at a time) | n / 16 | b |
+//! A slice goes up from the ranks that give it, is redistributed among the hosts or spread to all
+//! or both, and goes down to the ranks that want it. A large broadcast, or an all-gather from hosts
+//! that own unevenly, is first redistributed so that all share the sending. A small gather or
+//! scatter is spread, which takes no host more than one message a step.
 
 use std::ops::Range;
 
-use super::{Schedule, Span, Steps, Transfer, piece};
+use dist_core::OpKind::{self, AllGather, Broadcast, Gather, Scatter};
+use dist_core::backend::Op;
 
-const PEERS_AT_ONCE: usize = 16;
+use super::lane::Lane;
+use super::map::Map;
+use super::plan::Plan;
+use super::slices::{Blocks, Slice, Slicing};
+use super::step::Scratch;
+use super::{Area, Pattern, Phase, Shape, Step, apart, rounds};
 
-/// 1, 2, 4 and so on, below `size`.
-fn distances(size: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (0..size.next_power_of_two().ilog2()).map(|power| 1 << power)
+pub(super) struct Movement<'a> {
+    slicing: Slicing<'a>,
+    kind: OpKind,
+    is_root: bool,
+    root_host: usize,
+    /// The root's index on its host.
+    root_local: usize,
+    spacing: Option<usize>,
+    spreads: bool,
+    radix: usize,
+    /// Whether a carrier's messages use the caller's buffers, and no room of their own.
+    is_direct: bool,
 }
 
-impl<S: Steps> Schedule<'_, S> {
-    fn ahead(&self, distance: usize) -> usize {
-        (self.rank + distance) % self.size
-    }
-
-    fn behind(&self, distance: usize) -> usize {
-        (self.rank + self.size - distance) % self.size
-    }
-
-    fn shift(&mut self, distance: usize, send: Span, receive: Span) {
-        self.steps.exchange([(self.ahead(distance), send)], [(self.behind(distance), receive)])
-    }
-
-    /// The first step of a schedule that does not begin that way by itself.
-    pub(super) fn greet_neighbours(&mut self) {
-        self.shift(1, Span::NOTHING, Span::NOTHING)
-    }
-
-    pub(super) fn barrier(&mut self) {
-        distances(self.size).for_each(|distance| self.shift(distance, Span::NOTHING, Span::NOTHING))
-    }
-
-    pub(super) fn broadcast(&mut self, root: usize) {
-        let (buffer, size) = (self.output, self.size);
-        let place = (self.rank + size - root) % size;
-        if size == 2 || buffer.len <= self.plans.small_bytes {
-            let data_if = |condition| if condition { buffer } else { Span::NOTHING };
-            return distances(size).for_each(|distance| {
-                let send = data_if(place < distance && place + distance < size);
-                self.shift(distance, send, data_if((distance..2 * distance).contains(&place)))
-            });
+impl<'a> Movement<'a> {
+    pub(super) fn new(plan: &'a Plan, op: &Op<'_>) -> Self {
+        let (hosts, kind, count) = (&plan.hosts, op.kind, plan.hosts.count());
+        let mut slicing = Slicing::new(plan, hosts, op, op.input.dtype.size());
+        let root = if kind == AllGather { 0 } else { op.peer };
+        let (root_host, is_root) = (hosts.of(root), plan.rank == root);
+        let root_local = hosts.ranks[root_host].partition_point(|&rank| rank < root);
+        let is_for_all = matches!(kind, AllGather | Broadcast);
+        let spacing = slicing.spacing(plan).filter(|_| is_for_all);
+        let spreads = is_for_all || count > 2 && slicing.bytes() <= plan.sizes.small_bytes;
+        let radix = plan.radix(count, slicing.bytes());
+        let is_plain = (!spreads || is_for_all && radix >= count)
+            && slicing.has_plain_blocks()
+            && (spacing.is_none() || slicing.has_plain_slices());
+        if is_plain && hosts.most == 1 && spacing.is_none() {
+            slicing.chunks = 1;
         }
-        let start = |place: usize| piece(buffer.len, size, place.min(size)).start;
-        let blocks = |places: Range<usize>| buffer.part(start(places.start)..start(places.end), 1);
-        self.greet_neighbours();
-        for distance in distances(size).rev() {
-            if place % (2 * distance) == distance {
-                self.steps
-                    .exchange(None, [(self.behind(distance), blocks(place..place + distance))]);
-            } else if place.is_multiple_of(2 * distance) && place + distance < size {
-                let upper_half = blocks(place + distance..place + 2 * distance);
-                self.steps.exchange([(self.ahead(distance), upper_half)], None);
+        let is_direct = is_plain && (is_for_all || !hosts.has_board() || kind == Gather && is_root);
+        Self { slicing, kind, is_root, root_host, root_local, spacing, spreads, radix, is_direct }
+    }
+
+    fn redistributes(&self) -> bool {
+        self.spacing.is_some() || !self.spreads
+    }
+
+    fn given(&self, slice: &Slice<'_>) -> Map {
+        match self.kind {
+            Scatter if self.is_root => slice.in_whole(Area::Input),
+            Scatter => slice.nowhere(),
+            Broadcast => slice.in_own(Area::Output),
+            _ => slice.in_own(Area::Input),
+        }
+    }
+
+    /// What the other ranks of this host have given.
+    fn posted(&self, slice: &Slice<'_>) -> Map {
+        match self.kind {
+            Scatter if self.is_root || self.root_host != self.slicing.hosts.host => slice.nowhere(),
+            Scatter => slice.in_slot(Area::Posted(self.root_local)),
+            _ => slice.posted_by_owners(),
+        }
+    }
+
+    fn wanted(&self, slice: &Slice<'_>) -> Map {
+        match self.kind {
+            Gather if !self.is_root => slice.nowhere(),
+            Scatter => slice.in_own(Area::Output),
+            _ => slice.in_whole(Area::Output),
+        }
+    }
+
+    /// The blocks that the hosts begin with, and those after any redistribution.
+    fn blocks(&self, slice: &Slice<'_>) -> [Blocks; 2] {
+        let owned = slice.owned.clone();
+        let at_root =
+            || Blocks::all_at(self.root_host, self.slicing.hosts.count(), slice.all().len());
+        match (self.kind, self.spreads, self.spacing) {
+            (_, _, Some(every)) => [owned, slice.owned.balanced(every)],
+            (Scatter, true, _) => [at_root(), at_root()],
+            (Scatter, false, _) => [at_root(), owned],
+            (_, true, _) => [owned.clone(), owned],
+            (_, false, _) => [owned, at_root()],
+        }
+    }
+
+    /// What the ranks of this host want of other hosts.
+    fn needed(&self, slice: &Slice<'_>) -> [Range<usize>; 2] {
+        let host = self.slicing.hosts.host;
+        match (self.kind, host == self.root_host) {
+            (Gather, false) | (Scatter, true) => [0..0, 0..0],
+            (Scatter, false) => [slice.owned.of(host), 0..0],
+            _ => apart(&slice.all(), &slice.owned.of(host)),
+        }
+    }
+
+    fn lane(&self, slice: &Slice<'_>) -> Lane<'_> {
+        Lane { hosts: self.slicing.hosts, carrier: slice.carrier, radix: self.radix }
+    }
+
+    /// Where the carrier keeps the slice.
+    fn room(&self, slice: &Slice<'_>, held: &Blocks) -> Map {
+        let area = Scratch::Staged.area(slice.chunk % (self.shape().acrosses + 1));
+        match self.is_direct {
+            true => self.wanted(slice),
+            false => self.lane(slice).room_to_spread(held, self.slicing.width, area),
+        }
+    }
+
+    fn cross(&self, slice: &Slice<'_>, phase: usize, step: &mut Step) {
+        let ([old, new], lane) = (self.blocks(slice), self.lane(slice));
+        let (room, given) = (self.room(slice, &new), self.given(slice));
+        let has_given_all = self.is_direct && !self.slicing.hosts.has_board() && phase == 0;
+        if phase == 0 && !has_given_all {
+            given.copy(&room, slice.all(), &mut step.before);
+            self.posted(slice).copy(&room, slice.all(), &mut step.before);
+        }
+        let maps = [if has_given_all { &given } else { &room }, &room];
+        match phase.checked_sub(usize::from(self.redistributes())) {
+            None => lane.redistribute([&old, &new], maps, step),
+            Some(round) => lane.spread(round, (&new, self.spacing.map(|_| &old)), maps, step),
+        }
+    }
+}
+
+impl Pattern for Movement<'_> {
+    fn shape(&self) -> Shape {
+        let (hosts, radix) = (self.slicing.hosts, self.radix);
+        let spreading = if self.spreads { rounds(hosts.count(), radix) } else { 0 };
+        Shape {
+            chunks: self.slicing.chunks,
+            ups: usize::from(hosts.most > 1),
+            acrosses: usize::from(self.redistributes()) + spreading,
+            radix: if self.redistributes() { radix.min(4) } else { radix },
+        }
+    }
+
+    fn write(&self, phase: Phase, chunk: usize, step: &mut Step) {
+        let has_board = self.slicing.hosts.has_board();
+        for slice in &Vec::from_iter(self.slicing.slices(chunk)) {
+            let is_mine = slice.is_mine();
+            match phase {
+                Phase::Up(_) if has_board => {
+                    let outbox = slice.in_slot(Area::Outbox);
+                    self.given(slice).copy(&outbox, slice.all(), &mut step.beside);
+                }
+                Phase::Across(phase) if phase < self.shape().acrosses => {
+                    if is_mine {
+                        self.cross(slice, phase, step);
+                    }
+                    if phase == 0 && !(is_mine && self.is_direct && has_board) {
+                        let wanted = self.wanted(slice);
+                        self.given(slice).copy(&wanted, slice.all(), &mut step.beside);
+                        self.posted(slice).copy(&wanted, slice.all(), &mut step.beside);
+                    }
+                }
+                Phase::Down if is_mine => {
+                    let room = self.room(slice, &self.blocks(slice)[1]);
+                    slice.hand_down(&room, &self.wanted(slice), &self.needed(slice), step);
+                }
+                Phase::End if !is_mine => {
+                    slice.take_down(&self.wanted(slice), &self.needed(slice), step)
+                }
+                _ => {}
             }
-        }
-        self.spread_blocks(place, blocks)
-    }
-
-    pub(super) fn all_gather(&mut self) {
-        let (output, width, each) = (self.output, self.width, self.op.input.count);
-        let counts = self.op.output_counts;
-        let start = |rank: usize| counts.map_or(rank * each, |counts| counts[..rank].iter().sum());
-        let blocks = |ranks: Range<usize>| output.part(start(ranks.start)..start(ranks.end), width);
-        self.steps.copy(self.input, blocks(self.rank..self.rank + 1));
-        self.spread_blocks(self.rank, blocks)
-    }
-
-    /// Gives every rank all blocks. This one starts with block `own`, and the next rank with the
-    /// next; each step doubles the run of blocks, ending at its own, that a rank has.
-    pub(super) fn spread_blocks(&mut self, own: usize, blocks: impl Fn(Range<usize>) -> Span) {
-        let size = self.size;
-        for distance in distances(size) {
-            let len = distance.min(size - distance);
-            let run = |peer: usize, last: usize| {
-                let wrapped = (len > last + 1).then(|| size + last + 1 - len..size);
-                let rest = (last + 1).saturating_sub(len)..last + 1;
-                let blocks = &blocks;
-                wrapped.into_iter().chain([rest]).map(move |range| (peer, blocks(range)))
-            };
-            let (ahead, behind) = (self.ahead(distance), self.behind(distance));
-            self.steps.exchange(run(ahead, own), run(behind, (own + size - distance) % size));
-        }
-    }
-
-    pub(super) fn gather(&mut self) {
-        self.barrier();
-        if self.rank != self.op.peer {
-            return self.steps.exchange([(self.op.peer, self.input)], None);
-        }
-        let (own, others) = self.blocks_of(self.output);
-        self.steps.copy(self.input, own);
-        self.steps.exchange(None, others)
-    }
-
-    pub(super) fn scatter(&mut self) {
-        self.barrier();
-        if self.rank != self.op.peer {
-            return self.steps.exchange(None, [(self.op.peer, self.output)]);
-        }
-        let (own, others) = self.blocks_of(self.input);
-        self.steps.copy(own, self.output);
-        self.steps.exchange(others, None)
-    }
-
-    /// This rank's equal part of `whole`, and the others'.
-    fn blocks_of(&self, whole: Span) -> (Span, impl Iterator<Item = Transfer> + use<S>) {
-        let (me, each) = (self.rank, whole.len / self.size);
-        let block = move |rank: usize| whole.part(rank..rank + 1, each);
-        (
-            block(me),
-            (0..self.size).filter(move |&rank| rank != me).map(move |rank| (rank, block(rank))),
-        )
-    }
-
-    pub(super) fn all_to_all(&mut self) {
-        let (op, rank, size, width) = (self.op, self.rank, self.size, self.width);
-        let (input, output) = (self.input, self.output);
-        let sends = op.input_parts(size).map(|part| input.part(part, width)).enumerate();
-        let mut sends = sends.cycle().skip(rank);
-        // Receives go backwards from this rank, so that each meets its send in the same step.
-        let count_from =
-            |from: usize| op.output_counts.map_or(op.output.count / size, |counts| counts[from]);
-        let own = op.output_parts(size).nth(rank).unwrap_or_default();
-        let mut end = own.start;
-        let mut receives = (0..rank).rev().chain((rank + 1..size).rev()).map(|from| {
-            let stop = if from + 1 == size { op.output.count } else { end };
-            end = stop - count_from(from);
-            (from, output.part(end..stop, width))
-        });
-        if let Some((_, from)) = sends.next() {
-            self.steps.copy(from, output.part(own, width));
-        }
-        for done in (1..size).step_by(PEERS_AT_ONCE) {
-            let peers = PEERS_AT_ONCE.min(size - done);
-            self.steps.exchange(sends.by_ref().take(peers), receives.by_ref().take(peers));
         }
     }
 }

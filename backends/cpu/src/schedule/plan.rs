@@ -1,126 +1,125 @@
-//! Who reduces with whom.
-//!
-//! A reduction goes down through levels of small teams and comes back up. The first level is a
-//! host's ranks; the others cut the hosts by factors of their number. A rank talks to its
-//! teammates only, so it needs O(log n) sockets.
+//! What one rank needs to know of its group to schedule any call.
 
 use crate::config::Tuning;
 
-/// The most ranks that all talk to each other, for large and for small messages.
-pub(super) const WIDEST_TEAM: usize = 8;
-const WIDEST_QUICK_TEAM: usize = 4;
-
-/// The team of one rank at one level.
+/// The hosts of a group, as one rank sees them.
 #[derive(Debug)]
-pub(super) struct Team {
-    pub(super) members: Vec<usize>,
-    /// This rank's index in `members`.
-    pub(super) me: usize,
-    /// The first so many members each take a piece to the next level. The others wait.
-    pub(super) owners: usize,
+pub(super) struct Hosts {
+    /// The ranks of each, in order.
+    pub(super) ranks: Vec<Vec<usize>>,
+    /// This rank's host, and its index there.
+    pub(super) host: usize,
+    pub(super) local: usize,
+    /// How many ranks a host has.
+    pub(super) fewest: usize,
+    pub(super) most: usize,
+    /// Whether each host's ranks follow those of the one before.
+    pub(super) is_in_order: bool,
+}
+
+impl Hosts {
+    fn new(rank: usize, ranks: Vec<Vec<usize>>) -> Self {
+        let (host, local) = find(&ranks, rank);
+        let counts = || ranks.iter().map(Vec::len);
+        let (fewest, most) = (counts().min().unwrap_or(1), counts().max().unwrap_or(1));
+        let is_in_order = ranks.iter().flatten().is_sorted();
+        Self { ranks, host, local, fewest, most, is_in_order }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.ranks.len()
+    }
+
+    pub(super) fn here(&self) -> &[usize] {
+        &self.ranks[self.host]
+    }
+
+    pub(super) fn has_board(&self) -> bool {
+        self.here().len() > 1
+    }
+
+    pub(super) fn of(&self, rank: usize) -> usize {
+        find(&self.ranks, rank).0
+    }
+
+    pub(super) fn ahead(&self, shift: usize) -> usize {
+        (self.host + shift) % self.count()
+    }
+
+    pub(super) fn behind(&self, shift: usize) -> usize {
+        (self.host + self.count() - shift) % self.count()
+    }
+}
+
+fn find(hosts: &[Vec<usize>], rank: usize) -> (usize, usize) {
+    let mut hosts = hosts.iter().enumerate();
+    let found = hosts.find_map(|(host, ranks)| Some((host, ranks.binary_search(&rank).ok()?)));
+    found.expect("every rank is on a host")
+}
+
+/// The limits that a group's schedules keep. They are the same on all its ranks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    /// The most that passes a board in one chunk.
+    pub(super) chunk_bytes: usize,
+    /// What one rank carries of a chunk, unless that would make its messages small.
+    pub(super) slice_bytes: usize,
+    /// Up to here a call saves steps rather than bytes, and a message is not worth cutting.
+    pub(super) small_bytes: usize,
+    /// The most hosts, or ranks, that all send to each other directly.
+    pub(super) peers: usize,
+    /// The length of each of a slot's three regions: a chunk, and what rounding adds to it.
+    pub(super) region_bytes: usize,
+}
+
+impl Sizes {
+    /// For a group of `size` ranks. Where room for boards `is_scarce`, chunks are smaller.
+    pub(crate) fn new(size: usize, tuning: &Tuning, is_scarce: bool) -> Self {
+        let slice_bytes = tuning.tcp_chunk_bytes;
+        let chunk_bytes = if is_scarce { slice_bytes / 8 } else { 4 * slice_bytes }.max(16 * size);
+        let region_bytes = (chunk_bytes + 16 * size).next_multiple_of(64);
+        let (small_bytes, peers) = (tuning.tcp_one_shot_bytes, tuning.tcp_peers);
+        Self { chunk_bytes, slice_bytes, small_bytes, peers, region_bytes }
+    }
+
+    pub(crate) fn slot_bytes(&self) -> usize {
+        3 * self.region_bytes
+    }
 }
 
 #[derive(Debug)]
-pub(super) struct Plan {
-    /// This rank's teams, down to the last level or to the one where it owns nothing.
-    pub(super) teams: Vec<Team>,
-    /// Whether the only team is the whole group, in rank order.
-    pub(super) is_flat: bool,
-}
-
-/// What one rank needs to know of its group to schedule any call.
-#[derive(Debug)]
-pub(crate) struct Plans {
+pub(crate) struct Plan {
     pub(super) rank: usize,
     pub(super) size: usize,
-    pub(super) deterministic: bool,
-    pub(super) chunk_bytes: usize,
-    pub(super) small_bytes: usize,
-    pub(super) small: Plan,
-    pub(super) large: Plan,
-}
-
-impl Plans {
-    /// `hosts` lists the ranks of each host, in order.
-    pub(crate) fn new(
-        rank: usize,
-        hosts: &[Vec<usize>],
-        tuning: &Tuning,
-        deterministic: bool,
-    ) -> Self {
-        let size = hosts.iter().map(Vec::len).sum();
-        let fewest = hosts.iter().map(Vec::len).min().unwrap_or(1);
-        let plan = |owners, widest| match deterministic {
-            true => Plan::flat(rank, size),
-            false => Plan::layered(rank, hosts, owners, widest),
-        };
-        Self {
-            rank,
-            size,
-            deterministic,
-            chunk_bytes: tuning.tcp_chunk_bytes,
-            small_bytes: tuning.tcp_one_shot_bytes,
-            small: plan(1, WIDEST_QUICK_TEAM),
-            large: plan(fewest, WIDEST_TEAM),
-        }
-    }
+    pub(super) sizes: Sizes,
+    pub(super) hosts: Hosts,
+    /// If reductions go in rank order: each rank as a host of its own.
+    pub(super) in_order: Option<Hosts>,
 }
 
 impl Plan {
-    fn flat(rank: usize, size: usize) -> Self {
-        Self {
-            teams: vec![Team { members: (0..size).collect(), me: rank, owners: size }],
-            is_flat: true,
-        }
+    /// `hosts` lists the ranks of each host, in order. Those of more than one have a board.
+    pub(crate) fn new(rank: usize, hosts: Vec<Vec<usize>>, sizes: Sizes, in_order: bool) -> Self {
+        let size = hosts.iter().map(Vec::len).sum();
+        let in_order = in_order.then(|| Hosts::new(rank, Self::apart(size)));
+        Self { rank, size, sizes, hosts: Hosts::new(rank, hosts), in_order }
     }
 
-    /// `owners` ranks of each host go on to the other hosts, in teams of at most `widest`.
-    fn layered(rank: usize, hosts: &[Vec<usize>], owners: usize, widest: usize) -> Self {
-        let (host, local) = (hosts.iter().enumerate())
-            .find_map(|(host, ranks)| Some((host, ranks.binary_search(&rank).ok()?)))
-            .expect("every rank is on a host");
-        let (kept, factors) = (1..=hosts.len())
-            .rev()
-            .find_map(|kept| Some((kept, factorise(kept, widest)?)))
-            .expect("1 has no factors");
-        let has_local_level = hosts.iter().any(|ranks| ranks.len() > 1);
-        let is_flat = !has_local_level && kept == hosts.len() && factors.len() == 1;
-
-        let mut teams = Vec::new();
-        if has_local_level {
-            teams.push(Team { members: hosts[host].clone(), me: local, owners });
-            if local >= owners {
-                return Self { teams, is_flat };
-            }
-        }
-        let counterpart = |host: usize| hosts[host][local];
-        if kept < hosts.len() {
-            // The hosts that the factors leave over hand their share to the first ones.
-            let members = (host % kept..hosts.len()).step_by(kept).map(counterpart).collect();
-            teams.push(Team { members, me: host / kept, owners: 1 });
-            if host >= kept {
-                return Self { teams, is_flat };
-            }
-        }
-        let mut stride = 1;
-        for factor in factors {
-            let me = host / stride % factor;
-            let members =
-                (0..factor).map(|i| counterpart(host - me * stride + i * stride)).collect();
-            teams.push(Team { members, me, owners: factor });
-            stride *= factor;
-        }
-        Self { teams, is_flat }
+    /// The hosts of `size` ranks that share no board.
+    pub(crate) fn apart(size: usize) -> Vec<Vec<usize>> {
+        (0..size).map(|rank| vec![rank]).collect()
     }
-}
 
-/// Factors of at most `widest` whose product is `number`, if there are such.
-fn factorise(mut number: usize, widest: usize) -> Option<Vec<usize>> {
-    let mut factors = Vec::new();
-    while number > 1 {
-        let factor = (2..=widest).rev().find(|&factor| number.is_multiple_of(factor))?;
-        factors.push(factor);
-        number /= factor;
+    /// How many of `hosts` exchange blocks in one round, when those add up to `bytes`.
+    pub(super) fn radix(&self, hosts: usize, bytes: usize) -> usize {
+        let Sizes { small_bytes, peers, .. } = self.sizes;
+        if bytes <= small_bytes {
+            2
+        } else if bytes / hosts < small_bytes / 2 {
+            peers.min(4)
+        } else {
+            let rounds = super::rounds(hosts, peers);
+            (2..peers).find(|&radix| super::rounds(hosts, radix) == rounds).unwrap_or(peers)
+        }
     }
-    Some(factors)
 }

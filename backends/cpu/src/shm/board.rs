@@ -32,10 +32,11 @@ pub(crate) struct Board {
 unsafe impl Send for Board {}
 
 impl Board {
-    /// This rank's end of the board. There must be only one.
+    /// The end of the group's `rank`. There must be only one. From here on, ranks are the board's.
     pub(crate) fn new(memory: Arc<BoardMemory>, rank: usize, tuning: Tuning) -> Self {
-        let size = memory.ranks();
-        let (rounds, sources) = (Rounds::new(rank, size), vec![std::ptr::null(); size]);
+        let (size, rank) = (memory.ranks.len(), memory.ranks.partition_point(|&it| it < rank));
+        let (rounds, sources) =
+            (Rounds::new(rank, size, memory.layout.swap), vec![std::ptr::null(); size]);
         Self { memory, rank, tuning, regions: Regions::default(), rounds, sources }
     }
 
@@ -57,7 +58,7 @@ impl Board {
 
     /// The most that a rank can post in one round.
     #[inline]
-    pub(super) fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.memory.layout.slot_bytes
     }
 
@@ -71,13 +72,13 @@ impl Board {
     /// Where to put the next round's payload. Writing there may overwrite the same bytes of what
     /// [`posted_by`](Self::posted_by) shows. All ranks must name the same `span`.
     #[inline]
-    pub(super) fn outbox(&self, span: usize) -> *mut u8 {
+    pub(crate) fn outbox(&self, span: usize) -> *mut u8 {
         self.payload(self.rounds.next_slot(), span)
     }
 
-    /// What another rank posted in the last round.
+    /// What a rank posted in the last round.
     #[inline]
-    pub(super) fn posted_by(&self, rank: usize, span: usize) -> *const u8 {
+    pub(crate) fn posted_by(&self, rank: usize, span: usize) -> *const u8 {
         self.payload(self.rounds.slot_of(rank), span)
     }
 
@@ -97,8 +98,8 @@ impl Board {
             let is_done = |look, is_late| {
                 while !rounds.is_complete(|slot| memory.slot_stamp(slot)) {
                     let awaited = rounds.awaited();
-                    let trouble =
-                        (look >= Look::Check).then(|| trouble(group, call, awaited, is_late));
+                    let trouble = (look >= Look::Check)
+                        .then(|| trouble(group, call, memory.ranks[awaited], is_late));
                     let Some(error) = trouble.flatten() else { return Ok(false) };
                     // What it did before it failed or left must get its chance.
                     if !rounds.is_complete(|slot| memory.slot_stamp(slot))
@@ -118,7 +119,7 @@ impl Board {
             let theirs =
                 Signature::from_words(unsafe { slot.add(SIGNATURE_AT).cast::<Words>().read() });
             if theirs != call {
-                return Err(Stop::differs(rank, theirs));
+                return Err(Stop::differs(memory.ranks[rank], theirs));
             }
         }
         Ok(())

@@ -2,41 +2,56 @@
 
 use std::sync::Arc;
 
-use super::protocol::{Bell, Holders, Rounds, Stamp};
+use super::protocol::{Bell, Holders, Stamp};
 use super::segment::{PAGE, Segment};
 
 /// A slot's stamp and signature, and the cache line that they share with a tiny payload.
 pub(super) const SLOT_HEADER: usize = 64;
 const HOLDERS_AT: usize = size_of::<Bell>();
-const SLOTS_AT: usize = HOLDERS_AT + size_of::<Holders>();
+/// With more ranks than this, slots grow so that each rank's piece of one stays as large.
+const PIECES: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct BoardLayout {
+/// A page for the bell and the holders, and then each rank's two slots, on pages of their own: a
+/// page lies on the NUMA node of the rank that first writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BoardLayout {
     ranks: usize,
+    /// Whether two ranks share two slots.
+    pub(super) swap: bool,
     /// The payload of a slot.
     pub(super) slot_bytes: usize,
     slot_stride: usize,
+    rank_stride: usize,
 }
 
 impl BoardLayout {
-    pub(super) fn new(ranks: usize, chunk_bytes: usize) -> Self {
+    pub(crate) fn for_whole_group(ranks: usize, chunk_bytes: usize) -> Self {
+        let slot_bytes = chunk_bytes * ranks.div_ceil(PIECES).min(PIECES);
         // Every rank needs a cache line of its own in a slot.
-        let slot_bytes = chunk_bytes.max(64 * ranks).next_multiple_of(64);
-        // An odd number of line pairs, so that the slots' headers fall in different cache sets.
-        Self {
-            ranks,
-            slot_bytes,
-            slot_stride: (SLOT_HEADER + slot_bytes).next_multiple_of(128) | 128,
-        }
+        Self { swap: ranks == 2, ..Self::for_host(ranks, slot_bytes.max(64 * ranks)) }
     }
 
+    /// For the ranks that a group which spans hosts has on one.
+    pub(crate) fn for_host(ranks: usize, slot_bytes: usize) -> Self {
+        let slot_bytes = slot_bytes.next_multiple_of(64);
+        let slot_stride = (SLOT_HEADER + slot_bytes).next_multiple_of(128) | 128;
+        let rank_stride = (PAGE + 2 * slot_stride).next_multiple_of(PAGE);
+        Self { ranks, swap: false, slot_bytes, slot_stride, rank_stride }
+    }
+
+    fn slots(&self) -> usize {
+        if self.swap { 2 } else { 2 * self.ranks }
+    }
+
+    /// The slots' headers fall in different cache sets.
     #[inline]
     fn slot_at(&self, slot: usize) -> usize {
-        SLOTS_AT + slot * self.slot_stride
+        let rank = slot / 2;
+        PAGE + rank * self.rank_stride + (rank + 1) * 256 % PAGE + slot % 2 * self.slot_stride
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.slot_at(Rounds::slot_count(self.ranks)).next_multiple_of(PAGE)
+        PAGE + self.slots() / 2 * self.rank_stride
     }
 
     pub(super) fn holders<'a>(&self, segment: &'a Segment, offset: usize) -> &'a Holders {
@@ -44,8 +59,8 @@ impl BoardLayout {
     }
 
     /// Makes a board that nobody holds ready for its first round.
-    pub(super) fn reset(&self, segment: &Segment, offset: usize) {
-        for slot in 0..Rounds::slot_count(self.ranks) {
+    pub(super) fn reset(&self, segment: &Segment, offset: usize, is_used: bool) {
+        for slot in (0..self.slots()).filter(|_| is_used) {
             segment.atomic::<Stamp>(offset + self.slot_at(slot)).clear();
         }
         self.holders(segment, offset).hand_to(self.ranks);
@@ -58,20 +73,22 @@ pub(crate) struct BoardMemory {
     segment: Arc<Segment>,
     offset: usize,
     pub(super) layout: BoardLayout,
-    /// Each rank's index among the peers of this host.
+    /// The group's ranks that are on it, in order, and each one's index among the peers of this host.
+    pub(crate) ranks: Box<[usize]>,
     locals: Box<[usize]>,
 }
 
 impl BoardMemory {
-    /// `None` if no board can lie at `offset`. The first of the `locals` has allocated it.
-    pub(crate) fn new(segment: &Arc<Segment>, offset: usize, locals: Box<[usize]>) -> Option<Self> {
-        let layout = BoardLayout::new(locals.len(), segment.layout.chunk_bytes);
+    /// `None` if no board can lie at `offset`. The least of the `locals` has allocated it.
+    pub(crate) fn new(
+        segment: &Arc<Segment>,
+        offset: usize,
+        layout: BoardLayout,
+        ranks: Box<[usize]>,
+        locals: Box<[usize]>,
+    ) -> Option<Self> {
         let fits = segment.has_board_at(offset, layout.bytes());
-        fits.then(|| Self { segment: segment.clone(), offset, layout, locals })
-    }
-
-    pub(super) fn ranks(&self) -> usize {
-        self.layout.ranks
+        fits.then(|| Self { segment: segment.clone(), offset, layout, ranks, locals })
     }
 
     /// Where ranks sleep until a round is complete.
@@ -103,7 +120,27 @@ impl Drop for BoardMemory {
     fn drop(&mut self) {
         self.layout.holders(&self.segment, self.offset).release();
         if self.locals.iter().min() == Some(&self.segment.local) {
-            self.segment.retire_board(self.ranks(), self.offset);
+            self.segment.retire_board(self.layout, &self.locals, self.offset);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{BoardLayout, PAGE, SLOT_HEADER};
+
+    #[test]
+    fn pieces_stay_large_and_no_page_holds_the_slots_of_two_ranks() {
+        for ranks in [3, 8, 9, 64] {
+            let layout = BoardLayout::for_whole_group(ranks, 128 << 10);
+            assert!(layout.slot_bytes / ranks >= 16 << 10);
+            let end = |slot| layout.slot_at(slot) + SLOT_HEADER + layout.slot_bytes;
+            for rank in 0..ranks {
+                let next =
+                    if rank + 1 < ranks { layout.slot_at(2 * rank + 2) } else { layout.bytes() };
+                assert!(end(2 * rank) <= layout.slot_at(2 * rank + 1));
+                assert!(end(2 * rank + 1).div_ceil(PAGE) <= next / PAGE);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Shared memory between the ranks of one host.
 //!
-//! A group on one host runs its collectives on a [`Board`]. Sends and receives, and the steps
-//! within a host of a group that spans several, go through [`Pipe`]s.
+//! A group has a [`Board`] on each of its hosts, for its collectives. Sends and receives go through
+//! [`Pipe`]s.
 
 mod board;
 mod collectives;
@@ -15,7 +15,7 @@ mod zero_copy;
 
 pub(crate) use board::Board;
 pub(crate) use handoff::Handoff;
-pub(crate) use memory::BoardMemory;
+pub(crate) use memory::{BoardLayout, BoardMemory};
 pub(crate) use pipe::Pipe;
 pub(crate) use protocol::Bell;
 pub(crate) use segment::{Layout, Segment};

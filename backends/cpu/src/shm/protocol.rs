@@ -100,29 +100,26 @@ impl Stamp {
 ///
 /// In a round every rank fills a slot, stamps it, and waits for all other stamps. Having seen
 /// them, it knows that everyone is done with the round before, so two slots a rank are enough.
-/// Two ranks do better: each writes the slot it has just read, which its cache already holds.
+/// Two ranks can `swap` instead: each writes the slot it has just read, which its cache holds.
 #[derive(Debug)]
 pub(crate) struct Rounds {
     rank: usize,
     size: usize,
+    swap: bool,
     round: u64,
     /// How many other ranks have been seen in this round.
     seen: usize,
 }
 
 impl Rounds {
-    pub(crate) fn new(rank: usize, size: usize) -> Self {
-        Self { rank, size, round: 0, seen: 0 }
-    }
-
-    pub(crate) fn slot_count(size: usize) -> usize {
-        if size == 2 { 2 } else { 2 * size }
+    pub(crate) fn new(rank: usize, size: usize, swap: bool) -> Self {
+        Self { rank, size, swap, round: 0, seen: 0 }
     }
 
     #[inline]
     fn slot_in(&self, rank: usize, round: u64) -> usize {
         let parity = (round & 1) as usize;
-        if self.size == 2 { rank ^ parity } else { 2 * rank + parity }
+        if self.swap { rank ^ parity } else { 2 * rank + parity }
     }
 
     /// The slot to fill for the next round. It may be one of this round's, so read first.
@@ -131,7 +128,7 @@ impl Rounds {
         self.slot_in(self.rank, self.round + 1)
     }
 
-    /// Where another rank's part of this round is. A rank may not read its own.
+    /// Where a rank's part of this round is. One that swaps may not read its own.
     #[inline]
     pub(crate) fn slot_of(&self, rank: usize) -> usize {
         self.slot_in(rank, self.round)

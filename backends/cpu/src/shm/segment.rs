@@ -6,6 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
+use dist_core::backend::fingerprint;
 use dist_core::fork::lock;
 use memmap2::MmapRaw;
 
@@ -15,15 +16,16 @@ use crate::sys::Doorbell;
 
 pub(super) const PAGE: usize = 4096;
 const CELL: usize = 64;
-/// Room for each rank to be in about 250 groups with boards. Further groups use the pipes.
-const BOARD_BYTES_A_RANK: usize = 64 << 20;
+/// Room for each rank to be in about 250 groups on one host. Groups that span hosts have larger
+/// boards while half of the room is free. Those that find none use the pipes.
+const BOARD_BYTES_A_RANK: usize = 68 << 20;
+const SPANNING_FACTOR: usize = 4;
 /// How many old boards are tried before new memory is taken.
 const TRIES: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
     ranks: usize,
-    pub(super) chunk_bytes: usize,
     pub(super) pipe: PipeShape,
     pipes_at: usize,
     pipe_stride: usize,
@@ -32,16 +34,17 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// The layout for `ranks` ranks on a host.
-    pub(crate) fn new(ranks: usize, chunk_bytes: usize) -> Self {
+    /// The layout for `ranks` ranks on a host, of a world that `spans_hosts` or does not.
+    pub(crate) fn new(ranks: usize, chunk_bytes: usize, spans_hosts: bool) -> Self {
         let share = ((2 << 20) / ranks).max(16 << 10).min(2 * chunk_bytes).max(256);
         let pipe = PipeShape { cells: 128, bulk_bytes: 1 << share.ilog2() };
         let pipes_at = ((1 + ranks) * size_of::<Bell>()).next_multiple_of(PAGE);
         let pipe_stride = size_of::<Credit>() + pipe.cells * CELL + pipe.bulk_bytes;
         let boards_at = (pipes_at + ranks * ranks * pipe_stride).next_multiple_of(PAGE);
         let board_bytes =
-            (ranks * BOARD_BYTES_A_RANK).max(4 * BoardLayout::new(ranks, chunk_bytes).bytes());
-        Self { ranks, chunk_bytes, pipe, pipes_at, pipe_stride, boards_at, board_bytes }
+            (ranks * BOARD_BYTES_A_RANK * if spans_hosts { SPANNING_FACTOR } else { 1 })
+                .max(4 * BoardLayout::for_whole_group(ranks, chunk_bytes).bytes());
+        Self { ranks, pipe, pipes_at, pipe_stride, boards_at, board_bytes }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -64,8 +67,8 @@ pub(crate) struct Segment {
     /// The peers of this host in order, with the names of their doorbells.
     peers: Vec<(usize, String)>,
     doorbell: Arc<Doorbell>,
-    /// The boards that this rank has allocated and left, by their number of ranks.
-    retired: Mutex<HashMap<usize, VecDeque<usize>>>,
+    /// The boards that this rank has allocated and left, each with a checksum of who was on it.
+    retired: Mutex<HashMap<BoardLayout, VecDeque<(u64, usize)>>>,
 }
 
 impl Segment {
@@ -118,38 +121,52 @@ impl Segment {
         }
     }
 
-    /// The offset of a board for `ranks` ranks, all of which hold it, if there is room.
-    pub(crate) fn allocate_board(&self, ranks: usize) -> Option<usize> {
-        let (layout, mut retired) =
-            (BoardLayout::new(ranks, self.layout.chunk_bytes), lock(&self.retired));
-        let retired = retired.entry(ranks).or_default();
-        let mut reuse = |tries: usize| {
+    /// The offset of a board that all of `locals` hold, if there is room. Only one that `is_small`
+    /// may take from the second half.
+    pub(crate) fn allocate_board(
+        &self,
+        layout: BoardLayout,
+        locals: &[usize],
+        is_small: bool,
+    ) -> Option<usize> {
+        let (mut retired, room) = (lock(&self.retired), self.layout.board_bytes);
+        let (retired, members) =
+            (retired.entry(layout).or_default(), fingerprint(locals.iter().copied()));
+        let mut reuse = |tries: usize, by: Option<u64>| {
             (0..tries.min(retired.len())).find_map(|_| {
                 // A board that a lost rank holds for ever must not hide the others.
-                let offset = retired.pop_front()?;
-                let is_free = layout.holders(self, offset).is_free();
-                retired.extend((!is_free).then_some(offset));
-                is_free.then_some(offset)
+                let (users, offset) = retired.pop_front()?;
+                let fits =
+                    by.is_none_or(|by| by == users) && layout.holders(self, offset).is_free();
+                retired.extend((!fits).then_some((users, offset)));
+                fits.then_some((offset, true))
             })
         };
-        let fresh = || {
-            let taken = self.atomic::<Arena>(0).take(layout.bytes(), self.layout.board_bytes);
-            taken.map(|offset| self.layout.boards_at + offset)
+        let fresh = |room: usize| {
+            let taken = self.atomic::<Arena>(0).take(layout.bytes(), room)?;
+            Some((self.layout.boards_at + taken, false))
         };
-        let offset = reuse(TRIES).or_else(fresh).or_else(|| reuse(usize::MAX))?;
-        layout.reset(self, offset);
+        // One that the same ranks have left has its pages on their NUMA nodes.
+        let (offset, is_used) = (reuse(TRIES, Some(members)).or_else(|| fresh(room / 2)))
+            .or_else(|| reuse(TRIES, None))
+            .or_else(|| is_small.then(|| fresh(room))?)
+            .or_else(|| reuse(usize::MAX, None))?;
+        layout.reset(self, offset, is_used);
         Some(offset)
     }
 
-    pub(super) fn retire_board(&self, ranks: usize, offset: usize) {
-        lock(&self.retired).entry(ranks).or_default().push_back(offset);
+    pub(super) fn retire_board(&self, layout: BoardLayout, locals: &[usize], offset: usize) {
+        let members = fingerprint(locals.iter().copied());
+        lock(&self.retired).entry(layout).or_default().push_back((members, offset));
     }
 
     /// Whether a board of this length can lie at `offset`.
     pub(super) fn has_board_at(&self, offset: usize, bytes: usize) -> bool {
         let Layout { boards_at, board_bytes, .. } = self.layout;
         offset.is_multiple_of(PAGE)
-            && (boards_at..=boards_at + board_bytes - bytes).contains(&offset)
+            && offset
+                .checked_sub(boards_at)
+                .is_some_and(|at| at.saturating_add(bytes) <= board_bytes)
     }
 
     pub(super) fn pipe(&self, from: usize, to: usize) -> PipeView {

@@ -15,7 +15,12 @@ fn shrink_thresholds(options: &mut GroupOptions) {
 
 /// Runs the suite, and returns a digest of all results.
 fn conform(size: usize, layout: Layout, deterministic: bool) -> u64 {
+    conform_with(size, layout, deterministic, 128)
+}
+
+fn conform_with(size: usize, layout: Layout, deterministic: bool, peers: usize) -> u64 {
     let ranks = ranks_with(size, layout, move |_, options| {
+        set(options, "cpu.tcp_peers", peers);
         options.deterministic = deterministic;
         shrink_thresholds(options);
     });
@@ -65,11 +70,19 @@ fn encryption_changes_no_result() {
     assert_eq!(conform(3, Layout::Encrypted, false), conform(3, Layout::Tcp, false));
 }
 
-/// Past eight hosts, reductions take several levels, or a chain.
+/// Reductions then take several rounds, or a chain, and all-to-alls go by host.
 #[test]
-fn eleven_hosts() {
-    conform(11, Layout::Tcp, false);
-    conform(11, Layout::Tcp, true);
+fn more_ranks_than_may_all_send_to_each_other() {
+    conform_with(7, Layout::Tcp, false, 3);
+    conform_with(7, Layout::Blocks(3), false, 2);
+    let chained = conform_with(7, Layout::Cyclic(3), true, 3);
+    assert_eq!(chained, conform(7, Layout::Shm, true));
+}
+
+/// The ranks of the large host share the work on it.
+#[test]
+fn a_large_host_and_a_small_one() {
+    conform(7, Layout::Blocks(6), false);
 }
 
 #[test]
