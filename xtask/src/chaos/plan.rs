@@ -241,6 +241,7 @@ impl Plan {
             ("cpu.zero_copy_bytes", &["64", "16384"]),
             ("cpu.tcp_chunk_bytes", &["2048", "524288"]),
             ("cpu.tcp_one_shot_bytes", &["64", "32768"]),
+            ("cpu.tcp_peers", &["2", "3", "128", "128"]),
             ("cpu.stash_bytes", &["0", "4096", "1073741824", "1073741824"]),
         ];
         let settings = choices.map(|(key, values)| (key, random.pick(values))).to_vec();

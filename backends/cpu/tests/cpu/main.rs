@@ -1,5 +1,6 @@
 //! The CPU backend through the public `Group`, with threads as ranks.
 
+mod boards;
 mod conformance;
 mod large;
 mod messages;

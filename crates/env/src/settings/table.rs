@@ -20,6 +20,7 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("cpu.stash_bytes", Size, None),
     ("cpu.tcp_chunk_bytes", Size, None),
     ("cpu.tcp_one_shot_bytes", Size, None),
+    ("cpu.tcp_peers", Count, None),
     ("cpu.uncached_bytes", Size, None),
     ("cpu.zero_copy_bytes", Size, None),
     ("deterministic", Switch, Some("false")),

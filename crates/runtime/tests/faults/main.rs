@@ -17,6 +17,7 @@ mod process;
 mod recovery;
 mod started;
 mod strangers;
+mod traffic;
 mod waiting;
 
 use std::fmt::Debug;
