@@ -67,7 +67,8 @@ fn a_stream_outlives_its_keys_although_its_writer_never_reads() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let accepted = listener.accept().unwrap().0;
-    let message = |index: usize| vec![index as u8; if index % 97 == 0 { 200_000 } else { 9 }];
+    let message =
+        |index: usize| vec![index as u8; if index.is_multiple_of(97) { 200_000 } else { 9 }];
     let writer = thread::spawn(move || {
         let mut session = Session::over(config::client(short_lived()).unwrap());
         negotiate(&mut session, &dialled);
