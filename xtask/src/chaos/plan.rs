@@ -234,7 +234,7 @@ impl Plan {
         let size = random.pick(&[2, 3, 3, 4, 4, 4, 5, 5, 6, 7, 9]);
         let layout = random.below(3);
         let hosts = (0..size).map(|rank| [0, rank, random.below(3)][layout]).collect();
-        let choices: [(_, &[_]); 7] = [
+        let choices: [(_, &[_]); 8] = [
             ("deterministic", &["false", "false", "true"]),
             ("cpu.chunk_bytes", &["1024", "131072"]),
             ("cpu.one_shot_bytes", &["64", "32768"]),
