@@ -2,12 +2,14 @@
 //!
 //! Rank 0 opens a session with a fresh id, so keys left by an earlier run are never taken for
 //! this one's. The others hand in cards, or complain. Only rank 0 acts on a complaint: one made
-//! to a dead session must fail nobody.
+//! to a dead session must fail nobody. Rank 0 reads and answers in batches, and after a timeout
+//! one rank finds out for all who is absent.
 //!
 //! | key | from | holds |
 //! |---|---|---|
 //! | `open` | rank 0 | the session's id and size |
-//! | `early/RANK` | a rank that finds no session | nothing; it shows who came if rank 0 never does |
+//! | `early/RANK` | a rank that finds no session | a mark; it shows who came if rank 0 never does |
+//! | `early/absent`, `SESSION/absent` | the first to time out | who that is, and below it the error |
 //! | `SESSION/card/RANK` | each other rank | its card |
 //! | `SESSION/complaint` | any rank | why the session cannot succeed |
 //! | `SESSION/answer/TICKET` | rank 0 | one rank's answer |
@@ -21,9 +23,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::auth::random_id;
 use crate::backend::{FailureWatch, name_all};
+use crate::store::{Gather, get_within, once};
 use crate::{Error, ErrorKind, Result, Store};
 
 const OPEN: &str = "open";
+const EARLY_ABSENT: &str = "early/absent";
 /// How long rank 0 keeps a failed session open, so that ranks still starting learn the reason.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -121,13 +125,29 @@ impl<'a> RollCall<'a> {
         Card: Serialize + DeserializeOwned,
         Answer: Serialize + DeserializeOwned,
     {
+        self.run_with(|| Ok(()), card, decide)
+    }
+
+    /// [`run`](Self::run), in which every rank but 0 calls `on_opening` once it has found a
+    /// session, and before rank 0 can see its card.
+    #[doc(hidden)]
+    pub fn run_with<Card, Answer>(
+        self,
+        on_opening: impl Fn() -> Result<()>,
+        card: Card,
+        decide: impl FnOnce(Vec<(Process, Card)>) -> Result<Vec<Answer>>,
+    ) -> Result<(String, Answer)>
+    where
+        Card: Serialize + DeserializeOwned,
+        Answer: Serialize + DeserializeOwned,
+    {
         if self.rank >= self.size {
             let message = format!("rank {} is not below the size, {}", self.rank, self.size);
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         let me = Entry { ticket: random_id()?, process: self.process(), card: encode(&card)? };
         if self.rank != 0 {
-            let (session, answer) = self.follow(&me)?;
+            let (session, answer) = self.follow(&me, &on_opening)?;
             return Ok((session, decode(&answer)?));
         }
         let session = me.ticket.clone();
@@ -147,34 +167,38 @@ impl<'a> RollCall<'a> {
             // The first error says more than one from a store that has gone meanwhile.
             let _ = self.announce_failure(&session, &opening, error);
         })?;
-        self.store.delete(OPEN)?;
+        let mut changes = vec![(OPEN.to_owned(), None)];
         for (rank, (entry, answer)) in entries.iter().zip(&answers).enumerate().skip(1) {
-            self.store.delete(&card_key(&session, rank))?;
-            self.store.set(&answer_key(&session, entry), &encode(answer)?)?;
+            changes.push((card_key(&session, rank), None));
+            changes.push((answer_key(&session, entry), Some(encode(answer)?)));
         }
+        self.store.multi_write(&changes)?;
         Ok((session, answers.swap_remove(0)))
     }
 
+    /// Of ranks 1 and up.
+    fn cards(&self, session: &str) -> Result<Gather<'a>> {
+        Gather::start(self.store, (1..self.size).map(|rank| card_key(session, rank)))
+    }
+
     fn collect(&self, me: Entry, opening: &[u8]) -> Result<Vec<Entry>> {
-        let session = me.ticket.clone();
-        let mut entries = vec![me];
-        while entries.len() < self.size {
-            match self.wait_briefly(&card_key(&session, entries.len()))? {
-                Some(entry) => entries.push(decode(&entry)?),
-                None => {
-                    self.hear_complaints(&session, opening)?;
-                    if self.expired() {
-                        // If it finds nobody absent, the last cards have only just come.
-                        let error = self.absentees(1, |rank| card_key(&session, rank))?;
-                        if error.peer() != Some(self.global(0)) {
-                            return Err(error);
-                        }
-                    }
+        let mut cards = self.cards(&me.ticket)?;
+        while let Some(key) = cards.awaited(|_| true) {
+            while self.wait_briefly(key)?.is_none() {
+                self.hear_complaints(&me.ticket, opening)?;
+                if self.expired() {
+                    break;
                 }
             }
+            let is_last_look = self.expired();
+            cards.read()?;
+            if is_last_look && !cards.missing.is_empty() {
+                self.hear_complaints(&me.ticket, opening)?;
+                return Err(self.absentees(1, &cards));
+            }
         }
-        self.hear_complaints(&session, opening)?;
-        Ok(entries)
+        self.hear_complaints(&me.ticket, opening)?;
+        [Ok(me)].into_iter().chain(cards.values.iter().map(|entry| decode(entry))).collect()
     }
 
     fn hear_complaints(&self, session: &str, opening: &[u8]) -> Result<()> {
@@ -195,12 +219,13 @@ impl<'a> RollCall<'a> {
     fn announce_failure(&self, session: &str, opening: &[u8], error: &Error) -> Result<()> {
         self.store.set(&failure_key(session), &self.for_others(error)?)?;
         if error.kind() == ErrorKind::Mismatch {
-            let failed = Instant::now();
-            for rank in 1..self.size {
+            let (failed, mut cards) = (Instant::now(), self.cards(session)?);
+            while let Some(key) = cards.awaited(|_| true) {
                 let left = GRACE.min(self.timeout).saturating_sub(failed.elapsed());
-                if self.store.get(&card_key(session, rank), left).is_err() {
+                if left.is_zero() || self.store.get(key, left).is_err() {
                     break;
                 }
+                cards.read()?;
             }
         }
         if self.store.try_get(OPEN)?.as_deref() == Some(opening) {
@@ -209,9 +234,10 @@ impl<'a> RollCall<'a> {
         Ok(())
     }
 
-    fn follow(&self, me: &Entry) -> Result<(String, Vec<u8>)> {
+    fn follow(&self, me: &Entry, on_opening: &dyn Fn() -> Result<()>) -> Result<(String, Vec<u8>)> {
         loop {
             let opening = self.find_opening()?;
+            on_opening()?;
             if let Some(answered) = self.attend(me, &opening)? {
                 return Ok(answered);
             }
@@ -222,14 +248,18 @@ impl<'a> RollCall<'a> {
         if let Some(opening) = self.wait_briefly(OPEN)? {
             return Ok(opening);
         }
-        self.store.set(&early_key(self.rank), b"")?;
+        self.store.set(&early_key(self.rank), b"+")?;
+        let stale = self.store.try_get(EARLY_ABSENT)?.unwrap_or_default();
         while !self.expired() {
             if let Some(opening) = self.wait_briefly(OPEN)? {
                 self.store.delete(&early_key(self.rank))?;
                 return Ok(opening);
             }
         }
-        Err(self.absentees(0, early_key)?)
+        let find_absent = || {
+            encode(&self.absentees(0, &Gather::start(self.store, (0..self.size).map(early_key))?))
+        };
+        Err(decode(&once(self.store, EARLY_ABSENT, stale, find_absent)?)?)
     }
 
     /// Takes part in one session. `None` means that it was a dead one and a new one has opened.
@@ -269,14 +299,18 @@ impl<'a> RollCall<'a> {
         if let Some(complaint) = self.store.try_get(&complaint_key(session))? {
             return objection.map_or_else(|| decode(&complaint), Ok);
         }
-        let mut error = self.absentees(1, |rank| card_key(session, rank))?;
-        if self.store.try_get(OPEN)?.as_deref() != Some(opening) {
-            // Rank 0 removes cards as it answers them, so their absence proves nothing.
-            let failure = self.store.try_get(&failure_key(session))?;
-            error = failure.map_or_else(|| Ok(self.overdue("answer", &[0])), |it| decode(&it))?;
-        }
-        self.complain(session, &error)?;
-        Ok(error)
+        let find_absent = || {
+            let mut error = self.absentees(1, &self.cards(session)?);
+            if self.store.try_get(OPEN)?.as_deref() != Some(opening) {
+                // Rank 0 removes cards as it answers them, so their absence proves nothing.
+                let failure = self.store.try_get(&failure_key(session))?;
+                error =
+                    failure.map_or_else(|| Ok(self.overdue("answer", &[0])), |it| decode(&it))?;
+            }
+            self.complain(session, &error)?;
+            encode(&error)
+        };
+        decode(&once(self.store, &format!("{session}/absent"), Vec::new(), find_absent)?)
     }
 
     fn complain(&self, session: &str, error: &Error) -> Result<()> {
@@ -301,11 +335,9 @@ impl<'a> RollCall<'a> {
         // theirs and the whole would take quadratic time.
         let followers = if self.rank == 0 { 0 } else { self.size as u64 };
         let slice = slice.max(Duration::from_millis(followers));
-        match self.store.get(key, slice.min(self.timeout.saturating_sub(spent))) {
-            Err(error) if error.kind() == ErrorKind::Timeout => {
-                self.until.and_then(FailureWatch::get).map_or(Ok(None), Err)
-            }
-            other => other.map(Some),
+        match get_within(self.store, key, slice.min(self.timeout.saturating_sub(spent)))? {
+            None => self.until.and_then(FailureWatch::get).map_or(Ok(None), Err),
+            value => Ok(value),
         }
     }
 
@@ -321,18 +353,12 @@ impl<'a> RollCall<'a> {
         Process { rank: self.global(self.rank), host: self.host.into(), pid: std::process::id() }
     }
 
-    fn absentees(&self, first: usize, key: impl Fn(usize) -> String) -> Result<Error> {
-        let mut absent = Vec::new();
-        for rank in first..self.size {
-            if self.store.try_get(&key(rank))?.is_none() {
-                absent.push(rank);
-            }
+    /// `keys` are those of the ranks from `first` up.
+    fn absentees(&self, first: usize, keys: &Gather<'_>) -> Error {
+        match &Vec::from_iter(keys.missing.iter().map(|at| first + at))[..] {
+            [] => self.overdue("answer", &[0]),
+            absent => self.overdue("join", absent),
         }
-        Ok(if absent.is_empty() {
-            self.overdue("answer", &[0])
-        } else {
-            self.overdue("join", &absent)
-        })
     }
 
     fn overdue(&self, verb: &str, absent: &[usize]) -> Error {

@@ -22,5 +22,13 @@ macro_rules! forward_all_but_get {
         fn delete(&self, key: &str) -> Result<bool> {
             self.$field.delete(key)
         }
+
+        fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+            self.$field.multi_get(keys)
+        }
+
+        fn multi_write(&self, changes: &[(String, Option<Vec<u8>>)]) -> Result<()> {
+            self.$field.multi_write(changes)
+        }
     };
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dist_core::{Backends, Device, Group, Result, Store};
+use dist_core::{Backends, Device, Result, Store};
 use dist_env::{Environment, Identity, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
@@ -120,11 +120,15 @@ impl Init {
 
     /// Meets the other ranks, but connects no backend: enough for RPC or a store.
     pub fn join(self) -> Result<Job> {
+        self.join_for(None)
+    }
+
+    pub(crate) fn join_for(self, backends: Option<&Backends>) -> Result<Job> {
         let env = self.variables();
         let settings = self.settings_in(&env)?;
         let me = self.identity_in(&env, &settings)?;
         set_up_logging(&settings);
-        meet::join(&env, settings, &me, self.store)
+        meet::join(&env, settings, &me, self.store, backends)
     }
 
     /// Meets the other ranks and forms the group of them all.
@@ -152,14 +156,14 @@ impl Init {
             }
         };
         let device = self.device;
-        let job = self.join()?;
+        let job = self.join_for(Some(&backends))?;
         let mut options = job.options().clone();
         options.device = match device {
             Some(device) => device,
             None if needs_gpu => gpu_for(job.local_rank())?,
             None => Device::Host,
         };
-        let group = Group::connect(backends, job.store(), job.rank(), job.world_size(), options)?;
+        let group = job.form_world(backends, options)?;
         Ok(World::new(group, job))
     }
 

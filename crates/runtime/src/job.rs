@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use dist_core::auth::Credentials;
-use dist_core::{Device, Group, GroupOptions, Store};
+use dist_core::{Backends, Device, Group, GroupOptions, Result, Store};
 use dist_env::{Endpoint, Settings};
 
 use crate::meet::Layout;
@@ -25,9 +25,17 @@ pub struct Job {
     pub(crate) settings: Settings,
     pub(crate) options: GroupOptions,
     pub(crate) store: Arc<dyn Store>,
+    /// The session in which the ranks met, if that can stand for the world's roll call too.
+    pub(crate) agreed: Option<String>,
 }
 
 impl Job {
+    /// Forms the world, once, with the `backends` for which this rank joined.
+    pub(crate) fn form_world(&self, backends: Backends, options: GroupOptions) -> Result<Group> {
+        let session = self.agreed.clone();
+        Group::connect_after(session, backends, self.store(), self.rank, self.world_size, options)
+    }
+
     /// This process's index in the job.
     pub fn rank(&self) -> usize {
         self.rank

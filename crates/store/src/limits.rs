@@ -11,6 +11,9 @@ pub const STORE_BYTES: usize = 1 << 30;
 
 /// Keys in one request, as in PyTorch.
 pub(crate) const KEYS_PER_REQUEST: usize = 131_072;
+/// Keys that our client puts in one round trip. The longest fit in a request, and the replies to
+/// so many writes never make a server stop reading.
+pub(crate) const KEYS_PER_BATCH: usize = 2048;
 /// Bytes in one request or reply.
 pub(crate) const MESSAGE_BYTES: usize = 32 << 20;
 /// Clients that may buffer more than 64 KiB at once: this many of ours, and of PyTorch's.
@@ -31,6 +34,10 @@ pub(crate) fn check(key: &str, values: &[&[u8]]) -> Result<()> {
         return Ok(());
     };
     Err(Error::new(ErrorKind::LimitExceeded, message))
+}
+
+pub(crate) fn check_changes(changes: &[(String, Option<Vec<u8>>)]) -> Result<()> {
+    changes.iter().try_for_each(|(key, value)| check(key, value.as_deref().as_slice()))
 }
 
 pub(crate) fn full(key: &str) -> Error {

@@ -177,6 +177,20 @@ impl Group {
         size: usize,
         options: GroupOptions,
     ) -> Result<Self> {
+        Self::connect_after(None, backends, store, rank, size, options)
+    }
+
+    /// [`connect`](Self::connect), less its roll call if all ranks give the `session` of one that
+    /// found their [terms](Backends::terms) equal.
+    #[doc(hidden)]
+    pub fn connect_after(
+        session: Option<String>,
+        backends: Backends,
+        store: Arc<dyn Store>,
+        rank: usize,
+        size: usize,
+        options: GroupOptions,
+    ) -> Result<Self> {
         if size > MOST_RANKS {
             let message = format!("a world of {size} ranks is past the limit of {MOST_RANKS}");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
@@ -195,7 +209,8 @@ impl Group {
             wait: options.timeout,
             parent_failure: FailureWatch::default(),
         };
-        let id = founding.meet(&meeting, &backends, &options, &FailureWatch::default())?;
+        let meet = || founding.meet(&meeting, &backends, &options, &FailureWatch::default());
+        let id = session.map_or_else(meet, Ok)?;
         founding.found_world(id, backends, options)
     }
 }

@@ -16,6 +16,7 @@ mod shrink;
 mod solo;
 mod start;
 mod subgroup;
+mod survivors;
 mod validate;
 mod values;
 mod watch;

@@ -13,6 +13,19 @@ const EXPLANATION_WAIT: Duration = Duration::from_millis(500);
 const FAILURE: &str = "failure";
 const MOST_SHOWN: usize = 16;
 
+impl Backends {
+    /// What the ranks of a world must agree on before they call a backend.
+    #[doc(hidden)]
+    pub fn terms(&self, deterministic: bool, check_device_calls: bool) -> String {
+        format!(
+            "backend {}, device backend {}, deterministic {deterministic}, \
+             check_device_calls {check_device_calls}",
+            self.host.name(),
+            self.device.as_ref().map_or("none", |backend| backend.name()),
+        )
+    }
+}
+
 impl Founding<'_> {
     /// Waits for all members, compares their settings, and returns the group's unique id.
     pub(super) fn meet(
@@ -22,13 +35,7 @@ impl Founding<'_> {
         options: &GroupOptions,
         until: &FailureWatch,
     ) -> Result<String> {
-        let settings = format!(
-            "backend {}, device backend {}, deterministic {}, check_device_calls {}",
-            backends.host.name(),
-            backends.device.as_ref().map_or("none", |backend| backend.name()),
-            options.deterministic,
-            options.check_device_calls,
-        );
+        let settings = backends.terms(options.deterministic, options.check_device_calls);
         let order = match self.members.split_at_checked(MOST_SHOWN) {
             Some((first, rest)) => {
                 format!("{first:?}, then {:x}", fingerprint(rest.iter().copied()))

@@ -7,19 +7,15 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 use super::Group;
 use super::form::Founding;
+use super::survivors::{self, Survivors};
 use super::validate::refusal;
 use crate::backend::{Derivation, FailureWatch};
-use crate::rollcall::{decode, encode};
 use crate::{Error, ErrorKind, PrefixStore, Result, Store, lock};
 
-const LIST: &str = "list";
-const SLICE: Duration = Duration::from_millis(100);
 /// The least time that ranks which have just reported get to connect.
 const CONNECTING: Duration = Duration::from_secs(5);
 const MOST_ROUNDS: usize = 4;
@@ -30,14 +26,6 @@ pub(super) struct Lineage {
     /// The id of the group that was not itself made by a shrink.
     pub(super) ancestor: String,
     pub(super) round: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Survivors {
-    /// Global ranks.
-    members: Vec<usize>,
-    /// Whether all come straight from one group, which a backend may then reuse.
-    of_one_group: bool,
 }
 
 impl Group {
@@ -60,10 +48,10 @@ impl Group {
         let mut retries = 0;
         loop {
             let dead = cause.peer().filter(|_| cause.kind() == ErrorKind::PeerLost);
-            candidates.retain(|&rank| Some(rank) != dead || rank == self.global_rank());
             let prefix = format!("{}/shrink/{}", lineage.ancestor, lineage.round);
             let round = Arc::new(PrefixStore::new(prefix, self.engine.world.store.clone()));
-            let survivors = self.agree_on_survivors(&*round, &candidates, retries == 0, wait)?;
+            let me = self.global_rank();
+            let survivors = survivors::agree(&*round, &candidates, me, dead, retries == 0, wait)?;
             lineage.round += 1;
             match self.regroup(&*round, &survivors, wait) {
                 Ok(group) => {
@@ -99,37 +87,6 @@ impl Group {
     fn may_retry(&self, error: &Error) -> bool {
         matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout)
             && error.peer().is_some_and(|peer| peer != self.global_rank())
-    }
-
-    fn agree_on_survivors(
-        &self,
-        round: &dyn Store,
-        candidates: &[usize],
-        is_first_try: bool,
-        wait: Duration,
-    ) -> Result<Survivors> {
-        let report = self.global_rank().to_string();
-        round.set(&report, &[u8::from(is_first_try)])?;
-        let started = Instant::now();
-        let mut found = Survivors { members: Vec::new(), of_one_group: true };
-        let mut awaited = candidates;
-        while let [rank, rest @ ..] = awaited {
-            let left = wait.saturating_sub(started.elapsed());
-            match round.get(&rank.to_string(), left.min(SLICE)) {
-                Ok(theirs) => {
-                    found.of_one_group &= theirs == [1];
-                    found.members.push(*rank);
-                }
-                Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
-                Err(_) if round.try_get(LIST)?.is_some() => break,
-                Err(_) if !left.is_zero() => continue,
-                Err(_) => {}
-            }
-            awaited = rest;
-        }
-        let list = round.compare_set(LIST, b"", &encode(&found)?)?;
-        round.delete(&report)?;
-        decode(&list.unwrap_or_default())
     }
 
     fn regroup(&self, round: &dyn Store, survivors: &Survivors, wait: Duration) -> Result<Self> {

@@ -1,5 +1,5 @@
 use std::collections::HashMap;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::{Error, ErrorKind, Result, Store, lock};
@@ -8,7 +8,8 @@ use crate::{Error, ErrorKind, Result, Store, lock};
 #[derive(Debug, Default)]
 pub struct MemoryStore {
     values: Mutex<HashMap<String, Vec<u8>>>,
-    changed: Condvar,
+    /// One for each key that is waited for, so that a write wakes no other key's readers.
+    awaited: Mutex<HashMap<String, Arc<Condvar>>>,
 }
 
 impl MemoryStore {
@@ -21,20 +22,29 @@ impl MemoryStore {
     pub fn key_count(&self) -> usize {
         lock(&self.values).len()
     }
+
+    fn wake(&self, key: &str) {
+        lock(&self.awaited).get(key).inspect(|written| written.notify_all());
+    }
 }
 
 impl Store for MemoryStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         lock(&self.values).insert(key.to_owned(), value.to_vec());
-        self.changed.notify_all();
+        self.wake(key);
         Ok(())
     }
 
     fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
-        let (values, _) = self
-            .changed
+        let written = lock(&self.awaited).entry(key.to_owned()).or_default().clone();
+        let (values, _) = written
             .wait_timeout_while(lock(&self.values), timeout, |values| !values.contains_key(key))
             .unwrap_or_else(PoisonError::into_inner);
+        drop(written);
+        let mut awaited = lock(&self.awaited);
+        if awaited.get(key).is_some_and(|written| Arc::strong_count(written) == 1) {
+            awaited.remove(key);
+        }
         values.get(key).cloned().ok_or_else(|| {
             Error::new(ErrorKind::Timeout, format!("key {key:?} was not set within {timeout:?}"))
         })
@@ -55,7 +65,7 @@ impl Store for MemoryStore {
         };
         let total = current.wrapping_add(delta);
         values.insert(key.to_owned(), total.to_string().into_bytes());
-        self.changed.notify_all();
+        self.wake(key);
         Ok(total)
     }
 
@@ -63,7 +73,7 @@ impl Store for MemoryStore {
         let mut values = lock(&self.values);
         if values.get(key).map_or(&[][..], Vec::as_slice) == expected {
             values.insert(key.to_owned(), desired.to_vec());
-            self.changed.notify_all();
+            self.wake(key);
         }
         Ok(values.get(key).cloned())
     }

@@ -1,11 +1,13 @@
 //! The key-value store through which ranks find each other.
 
+mod gather;
 mod memory;
 mod prefix;
 
 use std::fmt::Debug;
 use std::time::Duration;
 
+pub(crate) use gather::{Gather, get_within, once};
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;
 
@@ -13,7 +15,7 @@ use crate::Result;
 
 /// A key-value store that all ranks of a job share.
 ///
-/// Each call takes effect atomically, and before it returns.
+/// Each call takes effect before it returns, and atomically for each key.
 pub trait Store: Debug + Send + Sync {
     /// Stores `value` under `key`, replacing what was there.
     fn set(&self, key: &str, value: &[u8]) -> Result<()>;
@@ -41,4 +43,21 @@ pub trait Store: Debug + Send + Sync {
 
     /// Removes `key`, and says whether it existed.
     fn delete(&self, key: &str) -> Result<bool>;
+
+    /// The values of `keys` now. As in PyTorch, an absent key reads as empty.
+    ///
+    /// A store whose calls are costly should override this and [`multi_write`](Self::multi_write),
+    /// and one that wraps another should pass both on.
+    fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+        keys.iter().map(|key| Ok(self.try_get(key)?.unwrap_or_default())).collect()
+    }
+
+    /// Sets each key that has a value and deletes each that has none, in order. After an error,
+    /// any of the changes may have been made.
+    fn multi_write(&self, changes: &[(String, Option<Vec<u8>>)]) -> Result<()> {
+        changes.iter().try_for_each(|(key, value)| match value {
+            Some(value) => self.set(key, value),
+            None => self.delete(key).map(drop),
+        })
+    }
 }

@@ -45,4 +45,13 @@ impl Store for PrefixStore {
     fn delete(&self, key: &str) -> Result<bool> {
         self.inner.delete(&self.key(key))
     }
+
+    fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+        self.inner.multi_get(&Vec::from_iter(keys.iter().map(|key| self.key(key))))
+    }
+
+    fn multi_write(&self, changes: &[(String, Option<Vec<u8>>)]) -> Result<()> {
+        let changes = changes.iter().map(|(key, value)| (self.key(key), value.clone()));
+        self.inner.multi_write(&Vec::from_iter(changes))
+    }
 }

@@ -5,3 +5,4 @@ mod flight;
 mod handshake;
 mod refusals;
 mod roll_call;
+mod scale;

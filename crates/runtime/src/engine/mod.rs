@@ -57,7 +57,7 @@ impl Engine {
                 .map_err(|cause| config_error(cause.to_string()))?;
         }
         let backends = config.backends(&mut init)?;
-        Self::assemble(config, init.join()?, backends)
+        Self::assemble(config, init.join_for(Some(&backends))?, backends)
     }
 
     fn assemble(config: &EngineConfig, job: Job, backends: Backends) -> Result<Self> {
@@ -71,7 +71,7 @@ impl Engine {
         let cpus = neighbours.pin(&job);
 
         let options = config.group_options(&job, seat.device);
-        let group = Group::connect(backends, job.store(), job.rank(), job.world_size(), options)?;
+        let group = job.form_world(backends, options)?;
         let world = World::new(group, job);
         let groups = Groups::form(&world, place)?;
 

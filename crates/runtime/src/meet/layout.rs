@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use dist_core::auth::Credentials;
 use dist_core::backend::disagreement;
 use dist_core::{Error, ErrorKind, Process, Result};
 use dist_env::Identity;
 use serde::{Deserialize, Serialize};
+
+use super::Meeting;
 
 /// A rank's place among the nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,24 +37,19 @@ pub(super) struct RankInfo {
     route: Option<Route>,
     local_rank: Option<usize>,
     node_rank: Option<usize>,
+    terms: Option<String>,
 }
 
 impl RankInfo {
-    pub(super) fn new(me: &Identity, credentials: &Credentials, route: Option<Route>) -> Self {
+    pub(super) fn new(meeting: &Meeting<'_>, route: Option<Route>) -> Self {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
         let machine = boot.unwrap_or_else(|_| dist_launch::host_name());
         let network = format!("{} {}", machine.trim(), namespace.display());
-        let (token_fingerprint, Identity { local_rank, node_rank, .. }) =
-            (credentials.fingerprint(), me);
-        Self {
-            token_fingerprint,
-            encrypt: credentials.encrypt,
-            network,
-            route,
-            local_rank: *local_rank,
-            node_rank: *node_rank,
-        }
+        let Identity { local_rank, node_rank, .. } = *meeting.me;
+        let (token_fingerprint, terms) = (meeting.credentials.fingerprint(), meeting.terms.clone());
+        let encrypt = meeting.credentials.encrypt;
+        Self { token_fingerprint, encrypt, network, route, local_rank, node_rank, terms }
     }
 }
 
@@ -64,9 +60,12 @@ pub(super) struct Place {
     pub(super) address: Option<IpAddr>,
     /// Whether loopback reaches every rank.
     pub(super) one_network: bool,
+    /// Whether all ranks go on to form the world, on equal terms. Otherwise the world holds a roll
+    /// call of its own, which names what differs.
+    pub(super) same_terms: bool,
 }
 
-pub(super) fn check_tokens(ranks: &[(Process, RankInfo)]) -> Result<()> {
+fn check_tokens(ranks: &[(Process, RankInfo)]) -> Result<()> {
     let (first, ours) = &ranks[0];
     let differs =
         |(_, info): &&(Process, RankInfo)| info.token_fingerprint != ours.token_fingerprint;
@@ -78,13 +77,17 @@ pub(super) fn check_tokens(ranks: &[(Process, RankInfo)]) -> Result<()> {
     Err(Error::new(ErrorKind::Unauthorized, message).with_peer(other.rank))
 }
 
-pub(super) fn check_encryption(ranks: &[(Process, RankInfo)]) -> Result<()> {
+fn check_encryption(ranks: &[(Process, RankInfo)]) -> Result<()> {
     let wishes = ranks.iter().map(|(process, info)| (process.rank, info.encrypt));
     disagreement("setting encrypt (DIST_ENCRYPT)", wishes).map_or(Ok(()), Err)
 }
 
-pub(super) fn assign(ranks: &[(Process, RankInfo)]) -> Vec<Place> {
+pub(super) fn assign(ranks: &[(Process, RankInfo)]) -> Result<Vec<Place>> {
+    check_tokens(ranks)?;
+    check_encryption(ranks)?;
     let one_network = ranks.iter().all(|(_, info)| info.network == ranks[0].1.network);
+    let terms = &ranks[0].1.terms;
+    let same_terms = terms.is_some() && ranks.iter().all(|(_, info)| info.terms == *terms);
     // A host whose own name resolves to loopback learns its address from those who dialled it.
     let routes = ranks.iter().filter_map(|(_, info)| info.route);
     let dialled = routes.map(|route| route.server).find(|ip| !ip.is_loopback());
@@ -96,8 +99,9 @@ pub(super) fn assign(ranks: &[(Process, RankInfo)]) -> Vec<Place> {
         layout,
         address: info.route.map(address),
         one_network,
+        same_terms,
     };
-    layouts(ranks).into_iter().zip(ranks).map(place).collect()
+    Ok(layouts(ranks).into_iter().zip(ranks).map(place).collect())
 }
 
 /// What the launcher told stands, if it told every rank. Otherwise nodes are numbered by their

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 
 use dist_core::auth::Credentials;
 use dist_core::{
-    Error, ErrorKind, GroupOptions, MemoryStore, PrefixStore, Result, RollCall, Store, log,
+    Backends, Error, ErrorKind, GroupOptions, MemoryStore, PrefixStore, Result, RollCall, Store,
+    log,
 };
 use dist_env::{
     DEFAULT_JOB_ID, Endpoint, Environment, Identity, Rendezvous, Secret, Settings, StoreHost,
@@ -23,7 +24,7 @@ use dist_env::{
 use dist_store::FileStore;
 
 pub(crate) use self::layout::Layout;
-use self::layout::{Place, RankInfo, Route};
+use self::layout::{Place, RankInfo};
 pub(crate) use self::over_mpi::identity_from_mpi;
 use crate::Job;
 
@@ -35,12 +36,15 @@ struct Meeting<'a> {
     host: String,
     /// The `advertise_addr` setting, resolved.
     chosen_address: Option<IpAddr>,
+    /// Of the world that this rank will form, if any.
+    terms: Option<String>,
     started: Instant,
 }
 
 /// The outcome of a roll call.
 struct Met {
     store: Arc<dyn Store>,
+    session: String,
     place: Place,
     master: Option<Endpoint>,
     /// Whether the store is a server of ours, which warns if it is open to the network.
@@ -52,6 +56,7 @@ pub(crate) fn join(
     settings: Settings,
     me: &Identity,
     given: Option<Arc<dyn Store>>,
+    backends: Option<&Backends>,
 ) -> Result<Job> {
     let rendezvous = match given {
         Some(_) => None,
@@ -64,6 +69,8 @@ pub(crate) fn join(
         (me.world_size > 1 && !makes_token).then(|| Secret::load(env, &settings)).transpose()?;
     let check_secret = |loopback_only| secret.iter().try_for_each(|it| it.check(loopback_only));
     let job_id = me.job_id.as_deref().unwrap_or(DEFAULT_JOB_ID);
+    let [deterministic, check_device_calls] =
+        ["deterministic", "check_device_calls"].map(|key| settings.is_on(key));
     let mut meeting = Meeting {
         me,
         settings: &settings,
@@ -73,6 +80,7 @@ pub(crate) fn join(
         },
         host: settings.get("host_name").map_or_else(dist_launch::host_name, str::to_owned),
         chosen_address: settings.get("advertise_addr").map(address::named).transpose()?,
+        terms: backends.map(|it| it.terms(deterministic, check_device_calls)),
         started: Instant::now(),
     };
     meeting.credentials.encrypt = settings.is_on("encrypt");
@@ -92,12 +100,12 @@ pub(crate) fn join(
         Some(Rendezvous::ThisNode) => meeting.on_this_node(),
         Some(_) => meeting.over_mpi(),
     };
-    let Met { store, place, master, warns } = met.map_err(during_rendezvous)?;
+    let Met { store, session, place, master, warns } = met.map_err(during_rendezvous)?;
 
     let mut options = GroupOptions::default();
     options.timeout = settings.timeout();
-    options.deterministic = settings.is_on("deterministic");
-    options.check_device_calls = settings.is_on("check_device_calls");
+    options.deterministic = deterministic;
+    options.check_device_calls = check_device_calls;
     options.flight_dir = settings.get("flight_dir").map(Into::into);
     options.params = settings.params();
     options.address = match meeting.chosen_address.or(place.address) {
@@ -121,7 +129,8 @@ pub(crate) fn join(
     let Identity { rank, world_size, attempt, .. } = *me;
     let layout = place.layout;
     tracing::debug!(rank, world_size, ?layout, address = %options.address, "met the other ranks");
-    Ok(Job { rank, world_size, attempt, layout, master, settings, options, store })
+    let agreed = place.same_terms.then_some(session);
+    Ok(Job { rank, world_size, attempt, layout, master, settings, options, store, agreed })
 }
 
 fn during_rendezvous(error: Error) -> Error {
@@ -133,8 +142,10 @@ fn during_rendezvous(error: Error) -> Error {
 impl Meeting<'_> {
     /// Meets on a store that tells nothing about the network.
     fn through(&self, store: Arc<dyn Store>) -> Result<Met> {
-        let (session, place) = self.call_roll(&self.rendezvous_keys(store.clone()), None)?;
-        Ok(Met { store: self.session_keys(store, &session), place, master: None, warns: false })
+        let (keys, info) = (self.rendezvous_keys(store.clone()), RankInfo::new(self, None));
+        let (session, place) = self.roll_call(&keys).run(info, |ranks| layout::assign(&ranks))?;
+        let store = self.session_keys(store, &session);
+        Ok(Met { store, session, place, master: None, warns: false })
     }
 
     /// The keys on which this job's ranks look for each other.
@@ -151,14 +162,6 @@ impl Meeting<'_> {
 
     fn roll_call<'a>(&'a self, store: &'a dyn Store) -> RollCall<'a> {
         RollCall::new(store, self.me.rank, self.me.world_size, &self.host, self.time_left())
-    }
-
-    fn call_roll(&self, keys: &dyn Store, route: Option<Route>) -> Result<(String, Place)> {
-        self.roll_call(keys).run(RankInfo::new(self.me, &self.credentials, route), |ranks| {
-            layout::check_tokens(&ranks)?;
-            layout::check_encryption(&ranks)?;
-            Ok(layout::assign(&ranks))
-        })
     }
 
     /// Counted down in whole seconds, because errors quote it.

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dist_core::{Error, ErrorKind, PrefixStore, Result, Store};
+use dist_core::{Error, ErrorKind, Result, Store};
 use dist_env::{Endpoint, StoreHost};
 use dist_store::{ClientOptions, ServerOptions, TcpStore};
 
 use super::claims::{CheckingClaims, Claims};
 use super::hosted::{HostedStore, StoreHandle};
-use super::layout::Route;
+use super::layout::{self, RankInfo, Route};
 use super::{Meeting, Met};
 use crate::config_error;
 
@@ -105,19 +105,21 @@ impl Meeting<'_> {
         let keys = CheckingClaims { keys: self.rendezvous_keys(store.clone()), claims: &claims };
         let route =
             Route { local: client.local_ip(), server: client.server_addr().ip().to_canonical() };
-        let (session, place) = self.call_roll(&keys, Some(route))?;
-        claims.take()?;
-        if host == StoreHost::Rank0 {
-            client.hold()?;
-            if self.me.rank == 0 {
+        // Rank 0 must not leave before the server knows whom to linger for. But a rank that held
+        // before it saw a session could keep the last world's server from closing.
+        let hold = || if host == StoreHost::Rank0 { client.hold() } else { Ok(()) };
+        let info = RankInfo::new(self, Some(route));
+        let (session, place) = self.roll_call(&keys).run_with(hold, info, |ranks| {
+            let places = layout::assign(&ranks)?;
+            if host == StoreHost::Rank0 {
+                client.hold()?;
                 store.set(USED, b"")?;
+                store.server.iter().for_each(|server| server.all_users_hold());
             }
-            // Rank 0 must not leave before the server knows whom to linger for.
-            let held = PrefixStore::new("held", self.session_keys(store.clone(), &session));
-            self.roll_call(&held).run((), |all| Ok(vec![(); all.len()]))?;
-            store.server.iter().for_each(|server| server.all_users_hold());
-        }
+            Ok(places)
+        })?;
+        claims.take()?;
         let (store, master) = (self.session_keys(store.clone(), &session), Some(at.clone()));
-        Ok(Met { store, place, master, warns: !client.is_pytorch() })
+        Ok(Met { store, session, place, master, warns: !client.is_pytorch() })
     }
 }

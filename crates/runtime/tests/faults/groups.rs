@@ -45,8 +45,9 @@ fn groups_with_pending_receives_take_no_threads_and_no_descriptors() {
     }
 }
 
+/// Counts requests, and the roll calls that this rank opens.
 #[derive(Debug)]
-struct Counting(Arc<dyn Store>, AtomicUsize);
+struct Counting(Arc<dyn Store>, AtomicUsize, AtomicUsize);
 
 macro_rules! count {
     ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {$(
@@ -58,8 +59,13 @@ macro_rules! count {
 }
 
 impl Store for Counting {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.1.fetch_add(1, Relaxed);
+        self.2.fetch_add(key.ends_with("/open").into(), Relaxed);
+        self.0.set(key, value)
+    }
+
     count! {
-        set(key: &str, value: &[u8]) -> ();
         get(key: &str, timeout: Duration) -> Vec<u8>;
         try_get(key: &str) -> Option<Vec<u8>>;
         add(key: &str, delta: i64) -> i64;
@@ -69,9 +75,29 @@ impl Store for Counting {
 }
 
 #[test]
+fn init_holds_two_roll_calls_and_a_third_with_a_rank_that_connects_by_itself() {
+    Layout::Mixed.ranks(3).run_bare(|rank| {
+        let store = Arc::new(Counting(backstage()?.store(), 0.into(), 0.into()));
+        let init = Init::new().store(store.clone());
+        sum(&*init.clone().connect()?, 5)?;
+        assert_eq!(store.2.swap(0, Relaxed), if rank == 0 { 2 } else { 0 });
+        if rank == 1 {
+            let job = init.join()?;
+            let cpu =
+                dist_runtime::Backends::new(dist_runtime::find_backend("cpu", job.settings())?);
+            sum(&dist_runtime::Group::connect(cpu, job.store(), 1, 3, job.options().clone())?, 5)?;
+        } else {
+            sum(&*init.connect()?, 5)?;
+        }
+        assert_eq!(store.2.load(Relaxed), if rank == 0 { 3 } else { 0 });
+        Ok(())
+    });
+}
+
+#[test]
 fn subgroups_form_with_no_store_request() {
     Layout::Mixed.ranks(4).run_bare(|rank| {
-        let store = Arc::new(Counting(backstage()?.store(), AtomicUsize::new(0)));
+        let store = Arc::new(Counting(backstage()?.store(), 0.into(), 0.into()));
         let world = Init::new().store(store.clone()).connect()?;
         let requests = store.1.load(Relaxed);
         sum(&world.subgroup("all", &[3, 1, 2, 0])?.split("halves", rank as u64 % 2, 0)?, 5)?;

@@ -186,6 +186,40 @@ impl Connection {
         Ok(self.integer()? == 1)
     }
 
+    /// The values of the first of `keys`: at least one, and all that fit in a reply.
+    pub(super) fn multi_get(&mut self, keys: &[String]) -> io::Result<Vec<Vec<u8>>> {
+        let mut bytes = vec![op::MULTI_GET];
+        put_count(&mut bytes, keys.len());
+        keys.iter().for_each(|key| put_bytes(&mut bytes, format!("/{key}").as_bytes()));
+        self.send(&bytes)?;
+        let count = if self.is_pytorch() { keys.len() } else { self.integer()? as usize };
+        if !(1..=keys.len()).contains(&count) {
+            return Err(nonsense());
+        }
+        (0..count).map(|_| self.value()).collect()
+    }
+
+    /// Sends all requests before it reads a reply. `MULTI_SET` could not delete.
+    pub(super) fn multi_write(
+        &mut self,
+        changes: &[(String, Option<Vec<u8>>)],
+    ) -> io::Result<Result<()>> {
+        let requests = changes.iter().map(|(key, value)| match value {
+            Some(value) => request(op::SET, key, &[value]),
+            None => request(op::DELETE, key, &[]),
+        });
+        self.send(&Vec::from_iter(requests.chain([wire::HELLO_PING.to_vec()])).concat())?;
+        let mut outcome = Ok(());
+        for (key, value) in changes {
+            match value {
+                Some(_) if self.is_pytorch() => {}
+                Some(_) => outcome = outcome.and(self.status(key)?.map(drop)),
+                None => _ = self.integer()?,
+            }
+        }
+        self.expect(wire::HELLO).map(|()| outcome)
+    }
+
     pub(super) fn lease(&mut self, key: &str, value: &[u8]) -> io::Result<Result<Option<Vec<u8>>>> {
         self.send(&request(op::LEASE, key, &[value]))?;
         self.optional_value(key)

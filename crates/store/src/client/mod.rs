@@ -246,6 +246,21 @@ impl Store for TcpStore {
         limits::check(key, &[])?;
         self.call(|connection| connection.delete(key))
     }
+
+    fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+        keys.iter().try_for_each(|key| limits::check(key, &[]))?;
+        let mut values = Vec::new();
+        while let Some(batch) = keys[values.len()..].chunks(limits::KEYS_PER_BATCH).next() {
+            values.extend(self.call(|connection| connection.multi_get(batch))?);
+        }
+        Ok(values)
+    }
+
+    fn multi_write(&self, changes: &[(String, Option<Vec<u8>>)]) -> Result<()> {
+        limits::check_changes(changes)?;
+        let mut batches = changes.chunks(limits::KEYS_PER_BATCH);
+        batches.try_for_each(|batch| self.call(|connection| connection.multi_write(batch))?)
+    }
 }
 
 impl fmt::Debug for TcpStore {

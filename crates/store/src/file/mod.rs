@@ -111,7 +111,13 @@ impl FileStore {
             .and_then(|_| (&*file).read_to_end(&mut news))
             .map_err(failed)?;
         contents.replay(&news).map_err(|_| damaged(path))?;
-        action(&mut Transaction { path, file: &file, header, contents })
+        let logged = contents.logged;
+        let mut transaction = Transaction { path, file: &file, header, contents };
+        let outcome = action(&mut transaction);
+        if transaction.contents.logged > logged {
+            transaction.compact();
+        }
+        outcome
     }
 
     fn leave(&self, membership: Locked) -> io::Result<()> {
@@ -138,7 +144,7 @@ impl Transaction<'_> {
         self.contents.values.get(key).map(Vec::as_slice)
     }
 
-    /// Sets or deletes one key. It must be the transaction's only write.
+    /// Sets or deletes one key.
     fn write(&mut self, key: &str, value: Option<&[u8]>) -> Result<()> {
         let record = log::record(key, value);
         if self.contents.live - self.contents.size_of(key) + record.len() > STORE_BYTES {
@@ -150,7 +156,10 @@ impl Transaction<'_> {
             .set_len(end)
             .and_then(|()| self.file.write_all_at(&record, end))
             .map_err(|cause| io_failure(self.path, cause))?;
-        self.contents.replay(&record).map_err(|_| damaged(self.path))?;
+        self.contents.replay(&record).map_err(|_| damaged(self.path))
+    }
+
+    fn compact(self) {
         let Contents { logged, live, .. } = *self.contents;
         // The write has happened, so a failure here must not be reported as the write's.
         if logged - live > live.max(SLACK)
@@ -158,7 +167,6 @@ impl Transaction<'_> {
         {
             dist_core::log::warn!("cannot compact the store file {}: {cause}", self.path.display());
         }
-        Ok(())
     }
 
     fn rewrite(&self) -> io::Result<()> {
@@ -222,6 +230,20 @@ impl Store for FileStore {
         self.transact(|store| match store.get(key) {
             Some(_) => store.write(key, None).map(|()| true),
             None => Ok(false),
+        })
+    }
+
+    fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
+        keys.iter().try_for_each(|key| limits::check(key, &[]))?;
+        self.transact(|store| {
+            Ok(keys.iter().map(|key| store.get(key).unwrap_or_default().to_vec()).collect())
+        })
+    }
+
+    fn multi_write(&self, changes: &[(String, Option<Vec<u8>>)]) -> Result<()> {
+        limits::check_changes(changes)?;
+        self.transact(|store| {
+            changes.iter().try_for_each(|(key, value)| store.write(key, value.as_deref()))
         })
     }
 }

@@ -75,8 +75,17 @@ impl Call<'_> {
             }
             Request::MultiGet { keys } => {
                 let absent = Value::default();
-                let values: Vec<_> =
+                let mut values: Vec<_> =
                     keys.map(|key| self.space.get(key).unwrap_or(&absent)).collect();
+                if !self.guest {
+                    // A member is told how many fit, and asks again for the rest.
+                    let mut bytes = 0;
+                    values.retain(|value| {
+                        bytes += size_of::<u64>() + value.len();
+                        bytes <= MESSAGE_BYTES
+                    });
+                    put_count(&mut self.out.tail, values.len());
+                }
                 check_size(values.iter().map(|value| value.len()))?;
                 values.into_iter().for_each(|value| self.out.put_value(value));
             }

@@ -14,6 +14,7 @@ pub(crate) fn check(a: &dyn Store, b: &dyn Store) {
     values_are_kept_exactly(a, b);
     counters_are_decimal_text(a, b);
     compare_set_tells_absent_from_empty(a, b);
+    batches_keep_their_order(a, b);
     a_timeout_leaves_the_store_usable(a);
     a_waiting_get_blocks_nobody(a, b);
     racing_writers_lose_nothing(a, b);
@@ -29,6 +30,23 @@ pub(crate) fn check_limits(store: &dyn Store) {
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::LimitExceeded);
     }
     assert!(store.get(&key, LONG).unwrap() == value);
+    let refused = store.multi_write(&[(format!("{key}k"), None)]);
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::LimitExceeded);
+    // More than one reply holds.
+    assert!(store.multi_get(&vec![key; 5]).unwrap() == vec![value; 5]);
+}
+
+fn batches_keep_their_order(a: &dyn Store, b: &dyn Store) {
+    let keys = Vec::from_iter((0..2500).map(|at| format!("batch/{at}")));
+    let last = |at: usize| (!at.is_multiple_of(3)).then(|| at.to_string().repeat(20).into_bytes());
+    let first = keys.iter().map(|key| (key.clone(), Some(vec![1; 100])));
+    let second = keys.iter().enumerate().map(|(at, key)| (key.clone(), last(at)));
+    a.multi_write(&Vec::from_iter(first.chain(second))).unwrap();
+    let expected = Vec::from_iter((0..keys.len()).map(|at| last(at).unwrap_or_default()));
+    assert!(b.multi_get(&keys).unwrap() == expected);
+    assert_eq!([0, 1].map(|at| b.try_get(&keys[at]).unwrap()), [0, 1].map(last));
+    b.multi_write(&Vec::from_iter(keys.into_iter().map(|key| (key, None)))).unwrap();
+    assert_eq!((a.multi_get(&[]), a.try_get("batch/1")), (Ok(Vec::new()), Ok(None)));
 }
 
 fn values_are_kept_exactly(a: &dyn Store, b: &dyn Store) {
