@@ -23,7 +23,7 @@ use crate::sys::{self, Doorbell, FileSocket};
 use crate::wait::{Poll, Stop};
 
 /// Raised whenever ranks of two builds could not work together.
-const PROTOCOL: u32 = 4;
+const PROTOCOL: u32 = 5;
 
 /// What a rank tells rank 0 about itself.
 #[derive(Serialize, Deserialize)]

@@ -32,7 +32,7 @@ impl Members {
     }
 
     #[inline]
-    fn position(&self, peer: usize) -> Option<usize> {
+    pub(crate) fn position(&self, peer: usize) -> Option<usize> {
         self.sorted.binary_search_by_key(&peer, |&(peer, _)| peer).ok()
     }
 
@@ -54,10 +54,18 @@ impl Members {
         self.position(self.peers[self.rank]).unwrap_or(0)
     }
 
+    /// The peer at `place` in that order.
+    pub(crate) fn peer_at(&self, place: usize) -> usize {
+        self.sorted[place].0
+    }
+
     /// The ranks that are `distance` ahead of this one in that order, and as far behind.
     pub(crate) fn around(&self, distance: usize) -> [usize; 2] {
-        let (place, size) = (self.place(), self.size());
-        [place + distance, place + size - distance].map(|at| self.sorted[at % size].1)
+        self.places_around(self.place(), distance).map(|at| self.sorted[at].1)
+    }
+
+    pub(crate) fn places_around(&self, place: usize, distance: usize) -> [usize; 2] {
+        [place + distance, place + self.size() - distance].map(|at| at % self.size())
     }
 
     /// 1, 2, 4 and so on, below the size.

@@ -30,7 +30,9 @@ pub fn fuzz_frames(bytes: &[u8]) {
             | Message::Left { departure: Departure { cause: Some(error), .. }, .. } => {
                 assert!(error.to_string().len() >= error.message().len());
             }
-            Message::Status { status, .. } => assert!(!status.call.to_string().is_empty()),
+            Message::Statuses { digest, .. } => {
+                assert!(digest.positions.iter().all(|(it, _)| !it.call().to_string().is_empty()));
+            }
             _ => {}
         }
         unread = &unread[len..];
@@ -97,7 +99,8 @@ pub fn fuzz_protocol(mut script: &[u8]) {
         assert!(protocol.tick(now, status).is_none_or(|next| next > now), "it would spin");
         protocol.actions.drain(..).for_each(check);
     }
-    assert_eq!(protocol.tick(now + Duration::from_secs(10), status), None, "it never rests");
+    let mut later = (10..13).map(|seconds| now + Duration::from_secs(seconds));
+    assert!(later.any(|now| protocol.tick(now, status).is_none()), "it never rests");
     let is_open = |id| protocol.groups.get(id).is_some_and(|group| group.failure.is_none());
     assert!(!asked.iter().any(is_open), "a question got no answer");
 }
@@ -123,6 +126,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::super::message::{Loss, LossKind, Member};
+    use super::super::statuses::{Digest, Position};
     use super::*;
 
     fn message() -> impl Strategy<Value = Message> {
@@ -131,7 +135,7 @@ mod tests {
         (0..16_u64, [word(), word(), word()], "[a-z\n]{0,8}").prop_map(
             |(kind, [group, a, b], text)| {
                 let (peer, error) = (a as usize, Error::new(ErrorKind::Timeout, &text));
-                let lost = |kind| Message::Lost(Loss { peer, witness: b as usize, kind });
+                let lost = |kind| Message::Lost(vec![Loss { peer, witness: b as usize, kind }]);
                 match kind {
                     0 => Message::Goodbye { has_stream: b > a },
                     1 | 2 => Message::Watch { group, parent: (kind == 1).then_some(b) },
@@ -157,9 +161,15 @@ mod tests {
                     9 => [Message::Ping, Message::Pong, Message::Dial][peer % 3].clone(),
                     10 => Message::Drain { closing: b > a },
                     _ => {
-                        let call = Signature::from_words([b << 21 | kind, a, b]);
-                        let status = Status { call, next: b, pending: Some(text) };
-                        Message::Status { group, peer, version: b, status }
+                        let position =
+                            Position { version: b, call: [b << 21 | kind, a, b], next: b };
+                        let (places, left) = (peer..kind as usize - 10, b as usize..peer);
+                        let digest = Digest {
+                            positions: vec![(position, vec![places, left.clone()])],
+                            pending: vec![(peer, (b, Some(text)))],
+                            left: vec![left],
+                        };
+                        Message::Statuses { group, digest }
                     }
                 }
             },

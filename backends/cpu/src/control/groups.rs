@@ -29,6 +29,14 @@ pub(super) struct Group {
     refusal: Option<Refusal>,
 }
 
+impl Group {
+    /// The members that this rank is in touch with, nearest first. Some come twice.
+    pub(super) fn contacts(&self, id: GroupId) -> impl Iterator<Item = usize> {
+        let watchers = self.watchers.iter().filter(move |(it, _)| *it == id).map(|&(_, peer)| peer);
+        self.members.neighbours().chain(watchers).chain(self.watching.iter().copied())
+    }
+}
+
 #[derive(Debug)]
 pub(super) enum Ending {
     Left(Arc<Members>, Departure),
@@ -122,9 +130,7 @@ impl Protocol {
     /// Sends `message` to the members that this rank is in touch with.
     pub(super) fn pass_on(&mut self, id: GroupId, message: &Message) {
         let Some(group) = self.groups.get(&id) else { return };
-        let watchers = group.watchers.iter().filter(|(it, _)| *it == id).map(|&(_, peer)| peer);
-        let all = group.members.neighbours().chain(watchers).chain(group.watching.iter().copied());
-        let present = all.filter(|peer| !group.departures.contains_key(peer));
+        let present = group.contacts(id).filter(|peer| !group.departures.contains_key(peer));
         for peer in BTreeSet::from_iter(present) {
             self.send(peer, message.clone());
         }
@@ -241,7 +247,11 @@ impl Protocol {
     /// This rank's last words to `peer`, which cannot ask about any group afterwards.
     pub(crate) fn farewell(&self, peer: usize, has_stream: bool) -> Vec<Message> {
         let endings = self.ended.iter().filter_map(|&id| self.ending_for(id, peer));
-        endings.chain([Message::Goodbye { has_stream }]).collect()
+        self.saved_losses()
+            .into_iter()
+            .chain(endings)
+            .chain([Message::Goodbye { has_stream }])
+            .collect()
     }
 
     pub(crate) fn departures(&self, id: GroupId) -> impl Iterator<Item = &Departure> {

@@ -6,6 +6,7 @@ use dist_core::backend::Signature;
 use dist_core::{Error, Process};
 use serde::{Deserialize, Serialize};
 
+use super::statuses::Digest;
 use crate::members::GroupId;
 
 /// Room for the roster of the largest world.
@@ -23,7 +24,7 @@ pub(crate) struct Member {
 }
 
 /// Where a rank stands in a group's collectives.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Status {
     /// The last one that it began; its sequence is 0 if there is none.
     pub(crate) call: Signature,
@@ -110,15 +111,13 @@ pub(crate) enum Message {
         group: GroupId,
         error: Error,
     },
-    /// Passed on within the group. The first makes each member send its own, and every change.
-    Status {
+    /// What the sender knows in an inquiry. The first makes the receiver take part.
+    Statuses {
         group: GroupId,
-        peer: usize,
-        version: u64,
-        status: Status,
+        digest: Digest,
     },
     /// Passed on to the whole world.
-    Lost(Loss),
+    Lost(Vec<Loss>),
     /// The last on a link. The sender has written all that it will, on a stream if it has one.
     Goodbye {
         has_stream: bool,

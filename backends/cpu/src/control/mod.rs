@@ -16,6 +16,8 @@ mod message;
 mod peers;
 #[cfg(test)]
 mod simulation;
+mod statuses;
+mod verdict;
 mod wording;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
@@ -28,7 +30,7 @@ pub(crate) use inquiry::Question;
 pub(crate) use message::{Departure, Member, Message, Refusal, Status};
 use message::{Loss, LossKind};
 pub(crate) use peers::Cause;
-use peers::{Gone, Suspect};
+use peers::{Gone, Lull, Suspect};
 
 use crate::members::{GroupId, Members};
 
@@ -89,6 +91,7 @@ pub(crate) struct Protocol {
     endings: BTreeMap<GroupId, Ending>,
     ended: VecDeque<GroupId>,
     losses: Vec<Loss>,
+    lull: Option<Lull>,
     suspects: BTreeMap<usize, Suspect>,
     gone: HashMap<usize, Gone>,
     pub(crate) actions: VecDeque<Action>,
@@ -97,7 +100,7 @@ pub(crate) struct Protocol {
 impl Protocol {
     pub(crate) fn new(world: Arc<Members>) -> Self {
         let (roster, groups, forming, inquiring, endings, ended) = Default::default();
-        let (losses, suspects, gone, actions) = Default::default();
+        let (losses, lull, suspects, gone, actions) = Default::default();
         Self {
             world,
             roster,
@@ -107,6 +110,7 @@ impl Protocol {
             endings,
             ended,
             losses,
+            lull,
             suspects,
             gone,
             actions,
@@ -173,10 +177,10 @@ impl Protocol {
             Message::Left { group, departure } => self.departed(group, departure),
             Message::Refused { group, refusal } => self.refused(group, refusal),
             Message::Failed { group, error } => self.hear_failure(group, error),
-            Message::Status { group, peer, version, status } => {
-                self.hear_status(group, from, (peer, version, status), now)
+            Message::Statuses { group, digest } => self.hear_statuses(group, from, digest, now),
+            Message::Lost(losses) if losses.iter().all(|it| is_peer(it.peer.max(it.witness))) => {
+                losses.into_iter().for_each(|loss| self.lose(loss))
             }
-            Message::Lost(loss) if is_peer(loss.peer) && is_peer(loss.witness) => self.lose(loss),
             Message::Goodbye { has_stream } => self.let_go(from, Gone::InOrder, has_stream),
             _ => self.witness(from, LossKind::Unreachable("it sent what makes no sense".into())),
         }
@@ -184,7 +188,8 @@ impl Protocol {
 
     /// Does what is due, and says when to call again. `status` is this rank's in a group.
     pub(crate) fn tick(&mut self, now: Time, status: impl Fn(GroupId) -> Status) -> Option<Time> {
-        let next = [self.judge_suspects(now), self.advance_inquiries(now, status)];
+        let next =
+            [self.judge_suspects(now), self.end_lull(now), self.advance_inquiries(now, status)];
         next.into_iter().flatten().min()
     }
 }

@@ -10,6 +10,7 @@ use super::{Action, Order, Protocol, Time};
 
 /// A suspect that neither answers nor refuses for this long is only paused.
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
+const LULL: Duration = Duration::from_millis(10);
 
 /// Why a connection has ended, or could not be made.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,12 +36,40 @@ pub(super) struct Suspect {
     was_linked: bool,
 }
 
+/// The time after a flood in which further losses are saved up, since hosts die with all their
+/// ranks, and a flood for each would take frames by the square.
+#[derive(Debug, Default)]
+pub(super) struct Lull {
+    /// Set at the next tick.
+    ends: Option<Time>,
+    saved: Vec<Loss>,
+}
+
 impl Protocol {
     /// A new link must hear what the others have.
     pub(crate) fn linked(&mut self, peer: usize) {
-        for loss in self.losses.clone() {
-            self.order(Order::Send(peer, Message::Lost(loss)));
+        if !self.losses.is_empty() {
+            self.order(Order::Send(peer, Message::Lost(self.losses.clone())));
         }
+    }
+
+    fn flood(&mut self, losses: Vec<Loss>) {
+        self.order(Order::Flood(Message::Lost(losses)));
+        self.lull = Some(Lull::default());
+    }
+
+    pub(super) fn end_lull(&mut self, now: Time) -> Option<Time> {
+        let over = self.lull.take_if(|lull| lull.ends.is_some_and(|ends| ends <= now));
+        if let Some(lull) = over.filter(|lull| !lull.saved.is_empty()) {
+            self.flood(lull.saved);
+        }
+        Some(*self.lull.as_mut()?.ends.get_or_insert(now + LULL))
+    }
+
+    /// What the next flood would have said.
+    pub(super) fn saved_losses(&self) -> Option<Message> {
+        let lull = self.lull.as_ref().filter(|lull| !lull.saved.is_empty())?;
+        Some(Message::Lost(lull.saved.clone()))
     }
 
     pub(crate) fn link_ended(&mut self, peer: usize, cause: Cause, now: Time) {
@@ -115,7 +144,10 @@ impl Protocol {
         if self.losses.iter().any(|known| known.covers(&loss)) {
             return;
         }
-        self.order(Order::Flood(Message::Lost(loss.clone())));
+        match &mut self.lull {
+            Some(lull) => lull.saved.push(loss.clone()),
+            None => self.flood(vec![loss.clone()]),
+        }
         let cut_off = loss.cuts_off(self.me());
         if let Some(peer) = cut_off {
             self.suspects.remove(&peer);

@@ -1,10 +1,11 @@
 //! The protocol in virtual time: a fault strikes after each step of an exchange in turn.
 
 mod network;
+mod scale;
 
 use std::time::Duration;
 
-use dist_core::{Error, ErrorKind};
+use dist_core::{Error, ErrorKind, OpKind};
 use network::{Network, barrier};
 
 use super::Question;
@@ -170,6 +171,33 @@ fn a_timeout_names_the_absent_rank_whether_it_runs_or_pauses() {
     };
     for paused in [3, 1, 4, 6] {
         at_every_step(time_out, |it| it.pause(paused, TIMEOUT), check);
+    }
+}
+
+#[test]
+fn a_send_that_times_out_blames_a_suspended_rank_and_none_that_has_left() {
+    for (size, leavers, suspended) in [(7, 2..3, Some(5)), (7, 2..7, None), (40, 2..39, Some(39))] {
+        for seed in 0..20 {
+            let mut network = Network::formed(size, seed);
+            // They leave in good order, or for a cause that names somebody else.
+            let cause = Error::new(ErrorKind::Timeout, "in another group").with_peer(1);
+            network.ranks[2].failures.extend((seed % 2 == 0).then_some((9, cause)));
+            leavers.clone().for_each(|me| network.exit(me));
+            network.settle();
+            suspended.inspect(|&me| network.pause(me, TIMEOUT));
+            network.ranks[1].pending = Some("a barrier on another group".into());
+            let (kind, peer) = (OpKind::Send, Some(1));
+            let question = Question::Silence { kind, peer, tag: 0, timeout: TIMEOUT };
+            network.act(0, |protocol, now| protocol.ask(0, question, now));
+            network.settle();
+            let error = &network.ranks[0].failures[&0];
+            assert_eq!(error.peer(), suspended.or(peer), "{error}");
+            assert_eq!(error.message().lines().count(), 2 + suspended.iter().count(), "{error}");
+            assert!(
+                error.message().contains("is waiting in a barrier on another group"),
+                "{error}"
+            );
+        }
     }
 }
 

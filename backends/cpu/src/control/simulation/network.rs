@@ -41,6 +41,10 @@ pub(super) struct Rank {
     pub(super) failures: BTreeMap<GroupId, Error>,
     /// How many barriers it has begun, in every group.
     pub(super) barriers: u64,
+    /// What it says that it is waiting in.
+    pub(super) pending: Option<String>,
+    /// Whether the last of its barriers is still going on.
+    pub(super) is_in_barrier: bool,
     life: Life,
     groups: BTreeSet<GroupId>,
     next_tick: Option<Time>,
@@ -50,6 +54,7 @@ pub(super) struct Network {
     pub(super) ranks: Vec<Rank>,
     pub(super) now: Time,
     pub(super) messages: usize,
+    pub(super) bytes: usize,
     /// By time and then order of sending: to whom, from whom, and what.
     queue: BTreeMap<(Time, usize), (usize, usize, Input)>,
     queued: usize,
@@ -76,14 +81,16 @@ impl Network {
             protocol: Protocol::new(members(me, &all)),
             failures: BTreeMap::new(),
             barriers: 0,
+            pending: None,
+            is_in_barrier: false,
             life: Life::Running,
             groups: BTreeSet::new(),
             next_tick: None,
         };
-        let (now, messages, queue, queued, links) = Default::default();
+        let (now, messages, bytes, queue, queued, links) = Default::default();
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let ranks = (0..size).map(rank).collect();
-        let mut this = Self { ranks, now, messages, queue, queued, links, random };
+        let mut this = Self { ranks, now, messages, bytes, queue, queued, links, random };
         this.form(0, &all);
         this
     }
@@ -98,7 +105,7 @@ impl Network {
         };
         this.act(0, |protocol, _| protocol.learn_roster((0..size).map(member).collect()));
         this.settle();
-        this.messages = 0;
+        (this.messages, this.bytes) = (0, 0);
         this
     }
 
@@ -124,7 +131,8 @@ impl Network {
         }
         action(&mut rank.protocol, self.now);
         let call = barrier(rank.barriers);
-        let status = |_| Status { call, next: call.sequence() + 1, pending: None };
+        let next = call.sequence() + u64::from(!rank.is_in_barrier);
+        let status = |_| Status { call, next, pending: rank.pending.clone() };
         let next = rank.protocol.tick(self.now, status);
         if let Some(next) = next.filter(|&it| rank.next_tick.is_none_or(|known| it < known)) {
             rank.next_tick = Some(next);
@@ -183,8 +191,15 @@ impl Network {
         false
     }
 
-    fn send(&mut self, me: usize, peer: usize, input: Input) {
+    fn count(&mut self, input: &Input) {
         self.messages += 1;
+        if let Input::Heard(message) = input {
+            self.bytes += message.to_frame().len();
+        }
+    }
+
+    fn send(&mut self, me: usize, peer: usize, input: Input) {
+        self.count(&input);
         if self.reach(me, peer) {
             self.carry(me, peer, input);
         }
@@ -260,7 +275,7 @@ impl Network {
         self.ranks[me].groups.clone().into_iter().rev().for_each(|id| self.leave(me, id));
         for peer in self.linked(me) {
             for message in self.ranks[me].protocol.farewell(peer, false) {
-                self.carry(me, peer, Input::Heard(message));
+                self.send(me, peer, Input::Heard(message));
             }
             self.unlink(me, peer);
         }
