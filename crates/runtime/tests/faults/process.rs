@@ -18,8 +18,9 @@ pub(crate) fn die() -> ! {
     hang()
 }
 
+/// A signal to the whole process would let this thread run on, until another had taken it.
 pub(crate) fn suspend() {
-    kill_process(getpid(), Signal::STOP).unwrap();
+    signal_hook::low_level::raise(signal_hook::consts::SIGSTOP).unwrap();
 }
 
 /// Waits until the process or thread with this folder in `/proc` is in `state`, such as `S` or `T`.
