@@ -93,7 +93,7 @@ impl Group {
         let plan = || Plan::new(members.rank, Plan::apart(size), self.sizes(ROOMY), true);
         Ok(match locals.board(words[0], layout) {
             Some(memory) => Algorithm::Board(self.keep(memory)),
-            None => Algorithm::Scheduled(Runner::new(plan(), None)),
+            None => Algorithm::Scheduled(Runner::new(plan(), None).into()),
         })
     }
 
@@ -144,7 +144,7 @@ impl Group {
             _ => (self.hosts(), memory.map(|memory| self.keep(memory))),
         };
         let plan = Plan::new(me, hosts, self.sizes(worst), options.deterministic);
-        Ok(Algorithm::Scheduled(Runner::new(plan, board)))
+        Ok(Algorithm::Scheduled(Runner::new(plan, board).into()))
     }
 
     /// Leaves the greatest of all members' first `words` there. It goes round in the order of the

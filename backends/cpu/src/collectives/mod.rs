@@ -27,7 +27,7 @@ use crate::wait::Stop;
 pub(crate) enum Algorithm {
     /// All ranks are on one host.
     Board(Board),
-    Scheduled(Runner),
+    Scheduled(Box<Runner>),
 }
 
 #[derive(Default)]

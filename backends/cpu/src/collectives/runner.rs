@@ -81,9 +81,7 @@ impl Runner {
                 // SAFETY: the survey's buffers fit its call, and only scratch is in its messages.
                 unsafe { memory.carry_out(&step, &asking, call, reducer, waiter).await? };
             }
-            survey.conclude(op).map_err(|(rank, coming)| {
-                let expected = op.output_parts(waiter.group.members.size()).nth(rank);
-                let expected = expected.map_or(0, |part| part.len());
+            survey.conclude(op).map_err(|[rank, coming, expected]| {
                 Stop::Failed(counts_differ(&waiter.group.members, rank, coming, expected))
             })?;
         }
@@ -93,7 +91,9 @@ impl Runner {
             // SAFETY: the caller's promise is passed on.
             unsafe { memory.carry_out(&step, op, call, reducer, waiter).await? };
             all = all.filter(|_| spans <= KEPT_SPANS);
-            all.as_mut().map(|(_, steps)| steps.push(step));
+            if let Some((_, steps)) = &mut all {
+                steps.push(step);
+            }
         }
         if all.is_some() && kept.len() == KEPT {
             kept.clear();

@@ -13,10 +13,12 @@ use smallvec::SmallVec;
 
 use crate::group::Group;
 use crate::members::GroupId;
-use crate::pace::{self, MILLISECOND, Nanos};
+use crate::pace::{self, MICROSECOND, MILLISECOND, Nanos};
 use crate::wait::Look;
 
 const ALL_EVERY: Nanos = 10 * MILLISECOND;
+/// About ten times what a poll takes, so that the cost of many groups grows as they do.
+const ALL_EVERY_A_GROUP: Nanos = 4 * MICROSECOND;
 
 #[derive(Default)]
 pub(super) struct Busy {
@@ -56,10 +58,9 @@ impl Busy {
             }
         };
         let moved = chosen.iter().fold(false, |moved, group| group.advance(look) | moved);
-        if let Some((began, now)) = due.map(|began| (began, pace::now())) {
-            // However many they are, this takes a tenth of the time at most.
-            self.all_due
-                .store(now + (10 * (now - began)).clamp(ALL_EVERY, 50 * ALL_EVERY), Relaxed);
+        if due.is_some() {
+            let rest = ALL_EVERY.max(chosen.len() as Nanos * ALL_EVERY_A_GROUP);
+            self.all_due.store(pace::now() + rest, Relaxed);
         }
         moved
     }

@@ -29,6 +29,10 @@ use dist_core::backend::Op;
 pub(crate) use plan::{Plan, Sizes};
 pub(crate) use step::{Area, Span, Step, Work};
 
+/// Hosts hear from each other again after so many steps. Else one that only sends could get any
+/// distance ahead, and its messages pile up.
+const HEAR_EVERY: usize = 16;
+
 #[derive(Clone, Copy, Debug)]
 enum Phase {
     /// Ends with a round, after which the next phase reads what was posted.
@@ -76,10 +80,7 @@ pub(crate) fn steps<'a>(
     match op.kind {
         AllReduce | Reduce | ReduceScatter => follow(plan, reduction::Reduction::new(plan, op)),
         Broadcast | AllGather | Gather | Scatter => follow(plan, movement::Movement::new(plan, op)),
-        AllToAll => match all_to_all::ByHost::new(plan, op, survey) {
-            Some(by_host) => follow(plan, by_host),
-            None => follow(plan, all_to_all::Direct::new(plan, op)),
-        },
+        AllToAll => all_to_all::steps(plan, op, survey),
         // Its rank may leave at once, so nothing that others need may wait for the round.
         _ if op.is_refusal_notice() => {
             let mut step = Step { has_round: plan.hosts.has_board(), ..Step::default() };
@@ -97,6 +98,7 @@ fn follow<'a>(plan: &'a Plan, pattern: impl Pattern + 'a) -> Box<dyn Iterator<It
     // hosts have heard from each other.
     let across = ups.max(boards);
     let (down, heard) = (across + acrosses, across + rounds(plan.hosts.count(), radix));
+    let count = (down + chunks).max(heard) + boards;
     let step = move |index: usize| {
         let mut step = Step::default();
         let mut has_round = index == 0 || index == heard.max(down);
@@ -114,12 +116,12 @@ fn follow<'a>(plan: &'a Plan, pattern: impl Pattern + 'a) -> Box<dyn Iterator<It
             }
             has_round |= ups > 0 && (age < ups || age == down);
         }
-        if (across..heard).contains(&index) {
-            hear(plan, radix, index - across, &mut step);
+        let round = index.checked_sub(across).map(|it| it % HEAR_EVERY.max(heard - across));
+        if let Some(round) = round.filter(|it| across + it < heard) {
+            hear(plan, radix, round, &mut step);
         }
         Step { has_round: has_round && plan.hosts.has_board(), ..step }
     };
-    let count = (down + chunks + boards).max(heard + boards);
     Box::new((0..count).map(step).filter(|step| !step.is_empty()))
 }
 

@@ -76,8 +76,10 @@ impl Sizes {
     /// For a group of `size` ranks. Where room for boards `is_scarce`, chunks are smaller.
     pub(crate) fn new(size: usize, tuning: &Tuning, is_scarce: bool) -> Self {
         let slice_bytes = tuning.tcp_chunk_bytes;
-        let chunk_bytes = if is_scarce { slice_bytes / 8 } else { 4 * slice_bytes }.max(16 * size);
-        let region_bytes = (chunk_bytes + 16 * size).next_multiple_of(64);
+        let chunk_bytes = if is_scarce { slice_bytes / 8 } else { 4 * slice_bytes }.max(32 * size);
+        // Rounded, so that groups of other sizes can use the board again.
+        let region_bytes =
+            (chunk_bytes + 16 * size).next_multiple_of((slice_bytes / 32).next_multiple_of(64));
         let (small_bytes, peers) = (tuning.tcp_one_shot_bytes, tuning.tcp_peers);
         Self { chunk_bytes, slice_bytes, small_bytes, peers, region_bytes }
     }

@@ -43,6 +43,12 @@ impl Span {
         self.start + self.len
     }
 
+    /// Adds `len` bytes at its end, and returns those.
+    pub(super) fn grow(&mut self, len: usize) -> Self {
+        self.len += len;
+        Self { start: self.end() - len, len, ..*self }
+    }
+
     /// Takes `next` in, if that follows at once.
     pub(super) fn join(&mut self, next: Self) -> bool {
         let follows = (self.area, self.end()) == (next.area, next.start);

@@ -99,7 +99,7 @@ impl Board {
                 while !rounds.is_complete(|slot| memory.slot_stamp(slot)) {
                     let awaited = rounds.awaited();
                     let trouble = (look >= Look::Check)
-                        .then(|| trouble(group, call, memory.ranks[awaited], is_late));
+                        .then(|| trouble(group, call, (&memory.ranks, awaited), is_late));
                     let Some(error) = trouble.flatten() else { return Ok(false) };
                     // What it did before it failed or left must get its chance.
                     if !rounds.is_complete(|slot| memory.slot_stamp(slot))
@@ -126,19 +126,24 @@ impl Board {
     }
 }
 
-/// Why a round of `call` that waits for rank `awaited` will never be complete, if that is known.
+/// Why a round of `call` that waits for the `awaited`th of `ranks` will never be complete, if that is known.
 #[cold]
 fn trouble(
     group: &Group,
     call: Signature,
-    awaited: usize,
+    (ranks, awaited): (&[usize], usize),
     is_late: bool,
 ) -> Option<dist_core::Error> {
-    let (id, peer) = (group.id, group.members.peers[awaited]);
+    let (id, peer) = (group.id, group.members.peers[ranks[awaited]]);
+    let is_partial = ranks.len() < group.members.size();
     group.endpoint.act_within(|state| {
         if is_late {
             // Were all to watch the awaited rank, a slow one would get a link from each.
             group.members.neighbours().for_each(|peer| state.protocol.watch(id, peer));
+            // But its neighbours may all be on other hosts, where they wait for messages.
+            if is_partial {
+                state.protocol.watch(id, peer);
+            }
         }
         let has_left =
             || state.protocol.has_left(id, peer).then(|| state.protocol.missed(id, peer));

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use dist_runtime::ErrorKind::{Aborted, PeerLost};
-use dist_runtime::{Call, Result, StepLeader, StepWorker};
+use dist_runtime::{Call, Result, StepLeader, StepWorker, init};
 
 use crate::{LAYOUTS, Layout, PROMPT, assert_fails, await_failure, await_ranks, everywhere, reach};
 
@@ -173,4 +173,23 @@ fn a_rank_does_not_wait_to_deliver_to_one_that_has_left() {
             Ok(reach(&job, "left")?)
         });
     }
+}
+
+/// Rank 0 waits for rank 3 on their board, and all that are a power of two from it wait for messages.
+#[test]
+fn a_rank_that_drops_a_group_is_missed_by_the_only_other_on_its_host() {
+    let host = |rank: usize| format!("host{}", if rank == 3 { 0 } else { rank });
+    let place = |ranks: dist_test::Ranks, rank| ranks.env_on(rank, "DIST_HOST_NAME", host(rank));
+    (0..6).fold(Layout::Mixed.ranks(6), place).run_bare(|rank| {
+        let world = init()?;
+        // A rank that is slow to form a group is watched from then on, so this takes several tries.
+        for _ in 0..10 {
+            let group = (rank != 3).then_some(world.subgroup("all", &[0, 1, 2, 3, 4, 5])?);
+            if let Some(group) = group {
+                assert_fails(group.with_timeout(PROMPT).barrier(), PeerLost, 3, &[]);
+            }
+            world.barrier()?;
+        }
+        Ok(())
+    });
 }

@@ -159,9 +159,9 @@ fn check_small_calls(hosts: &[Vec<usize>]) {
     }
 }
 
-/// `gather_value` is such a call too.
+/// `gather_value` is such a call too. Here each rank has nearly all for one other.
 fn check_uneven_all_to_all(hosts: &[Vec<usize>]) {
-    let case = Case { counts: Counts::Uneven, ..Case::of_bytes(AllToAll, hosts, 4 * MIB) };
+    let case = Case { counts: Counts::Skewed, ..Case::of_bytes(AllToAll, hosts, 4 * MIB) };
     let cost = case.assert_least_bytes();
     assert!(cost.steps <= 16 && cost.descriptors < 400, "{case:?}: {cost:?}");
 }
