@@ -110,7 +110,8 @@ impl<'a> Slicing<'a> {
         let (sizes, bytes) = (plan.sizes, owned.all().len() * wide);
         // A lane's messages to all hosts are large from here on.
         let worth_a_lane = (hosts.count() * sizes.small_bytes).max(1);
-        let slice_bytes = sizes.slice_bytes.max(worth_a_lane);
+        // One that passes a board is copied more often, and should stay in the cache.
+        let slice_bytes = (sizes.slice_bytes / hosts.most.min(2)).max(worth_a_lane);
         let chunks = bytes.div_ceil((hosts.fewest * slice_bytes).min(sizes.chunk_bytes)).max(1);
         let lanes = (bytes / chunks / worth_a_lane).clamp(1, hosts.fewest);
         let stride = owned.lengths().map(|len| len.div_ceil(chunks * lanes)).sum();

@@ -15,7 +15,7 @@ pub(super) struct Gathered<'a> {
 impl Gathered<'_> {
     pub(super) fn suits(Plan { hosts, sizes, .. }: &Plan, longest_bytes: usize) -> bool {
         let from_host = hosts.most.saturating_mul(longest_bytes);
-        from_host <= sizes.small_bytes / 2
+        (from_host <= sizes.small_bytes / 2 || from_host <= sizes.slice_bytes / 2 / hosts.most)
             && (hosts.count() + hosts.most) * from_host <= sizes.chunk_bytes
     }
 
@@ -40,34 +40,39 @@ impl Gathered<'_> {
         }
     }
 
-    /// The hosts that this rank exchanges with for its own, each with its rank that does.
-    fn counterparts(&self) -> impl Iterator<Item = (usize, usize)> {
+    /// How far ahead the hosts are that this rank sends to for its own, and so how far behind those
+    /// that it receives from.
+    fn shifts(&self) -> impl Iterator<Item = usize> {
         let hosts = &self.plan.hosts;
-        let theirs = (hosts.local..hosts.count()).step_by(hosts.here().len());
-        let counterpart =
-            |host: usize| (host, hosts.ranks[host][hosts.host % hosts.ranks[host].len()]);
-        theirs.filter(|&host| host != hosts.host && self.longest > 0).map(counterpart)
+        (1 + hosts.local..hosts.count()).step_by(hosts.here().len()).filter(|_| self.longest > 0)
     }
 
-    /// The message to or from `host`, in scratch or in a slot's last region: by sender, by receiver.
-    fn message(&self, area: Area, host: usize) -> Span {
+    /// The message of a `shift`, with `host` at its other end, in scratch or in a slot's last
+    /// region: by sender, by receiver.
+    fn message(&self, area: Area, shift: usize, host: usize) -> Span {
         let (hosts, here) = (&self.plan.hosts, self.plan.hosts.here().len());
         let start = if let Area::Scratch(_) = area { 0 } else { 2 * self.plan.sizes.region_bytes };
         let len = hosts.ranks[host].len() * here * self.cell_bytes();
-        self.cell(Span { area, start, len: 0 }, host / here * hosts.most * here, len)
+        self.cell(Span { area, start, len: 0 }, (shift - 1) / here * hosts.most * here, len)
     }
 
     fn cross(&self, step: &mut Step) {
         let (plan, here) = (self.plan, self.plan.hosts.here());
-        for (host, counterpart) in self.counterparts() {
+        for shift in self.shifts() {
+            let (ahead, behind) = (plan.hosts.ahead(shift), plan.hosts.behind(shift));
+            let counterpart =
+                |host: usize| plan.hosts.ranks[host][(shift - 1) % plan.hosts.ranks[host].len()];
             let (message, theirs) =
-                (self.message(Scratch::Staged.area(0), host), &plan.hosts.ranks[host]);
+                (self.message(Scratch::Staged.area(0), shift, ahead), &plan.hosts.ranks[ahead]);
             let pairs = (0..here.len()).flat_map(|local| theirs.iter().map(move |&to| (local, to)));
             for (index, part) in pairs.map(|(local, to)| self.given(local, to)).enumerate() {
                 Work::copy(&mut step.before, part, self.cell(message, index, part.len));
             }
-            step.sends.push((counterpart, message));
-            step.receives.push((counterpart, self.message(Scratch::Received.area(0), host)));
+            step.sends.push((counterpart(ahead), message));
+            step.receives.push((
+                counterpart(behind),
+                self.message(Scratch::Received.area(0), shift, behind),
+            ));
         }
         for (local, to) in here.iter().map(|&from| self.parts.from(from)).enumerate() {
             Work::copy(&mut step.beside, Span { len: to.len, ..self.given(local, plan.rank) }, to);
@@ -94,20 +99,25 @@ impl Pattern for Gathered<'_> {
             }
             Phase::Across(0) => self.cross(step),
             Phase::Down if hosts.has_board() => {
-                for (host, _) in self.counterparts() {
-                    let [from, to] = [received, Area::Outbox].map(|area| self.message(area, host));
+                for shift in self.shifts() {
+                    let [from, to] = [received, Area::Outbox]
+                        .map(|area| self.message(area, shift, hosts.behind(shift)));
                     Work::copy(&mut step.beside, from, to);
                 }
             }
             Phase::End => {
-                for host in (1..hosts.count()).map(|shift| hosts.ahead(shift)) {
+                for (shift, host) in (1..hosts.count()).map(|shift| (shift, hosts.behind(shift))) {
                     let here = hosts.here().len();
-                    let area = if hosts.has_board() { Area::Posted(host % here) } else { received };
+                    let area =
+                        if hosts.has_board() { Area::Posted((shift - 1) % here) } else { received };
                     for (index, to) in
                         hosts.ranks[host].iter().map(|&it| self.parts.from(it)).enumerate()
                     {
-                        let cell =
-                            self.cell(self.message(area, host), index * here + hosts.local, to.len);
+                        let cell = self.cell(
+                            self.message(area, shift, host),
+                            index * here + hosts.local,
+                            to.len,
+                        );
                         Work::copy(&mut step.beside, cell, to);
                     }
                 }

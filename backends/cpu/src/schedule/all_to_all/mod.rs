@@ -40,7 +40,10 @@ pub(super) fn steps<'a>(
             return follow(plan, Relayed { plan, parts, survey, chunks });
         }
     }
-    follow(plan, Direct { plan, parts })
+    // All ranks must come to the same number, and none knows the others' uneven counts.
+    let part_bytes = if op.input_counts.is_none() { parts.to(0).len } else { 0 };
+    let at_once = (2 * plan.sizes.slice_bytes / part_bytes.max(1)).clamp(1, PEERS_AT_ONCE);
+    follow(plan, Direct { plan, parts, at_once })
 }
 
 /// The caller's buffers, cut into a part for each rank.
@@ -77,12 +80,14 @@ impl Parts {
 struct Direct<'a> {
     plan: &'a Plan,
     parts: Parts,
+    /// How many ranks it sends to in a step: fewer if their parts would crowd each other out of the cache.
+    at_once: usize,
 }
 
 impl Pattern for Direct<'_> {
     fn shape(&self) -> Shape {
-        let acrosses = (self.plan.size - 1).div_ceil(PEERS_AT_ONCE);
-        Shape { chunks: 1, ups: 0, acrosses, radix: PEERS_AT_ONCE + 1 }
+        let acrosses = (self.plan.size - 1).div_ceil(self.at_once);
+        Shape { chunks: 1, ups: 0, acrosses, radix: self.at_once + 1 }
     }
 
     /// Empty parts are sent too, so that their receivers see if they expect more.
@@ -91,7 +96,7 @@ impl Pattern for Direct<'_> {
         if phase == 0 {
             Work::copy(&mut step.beside, self.parts.to(rank), self.parts.from(rank));
         }
-        for shift in (1 + phase * PEERS_AT_ONCE..size).take(PEERS_AT_ONCE) {
+        for shift in (1 + phase * self.at_once..size).take(self.at_once) {
             let (to, from) = ((rank + shift) % size, (rank + size - shift) % size);
             step.sends.push((to, self.parts.to(to)));
             step.receives.push((from, self.parts.from(from)));
