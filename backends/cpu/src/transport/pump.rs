@@ -163,6 +163,8 @@ impl Transport {
             let outcome = match stream.read() {
                 Ok(Step::Header(header)) => self.header_arrived(peer, header),
                 Ok(Step::Finished(frame)) => self.arrived(peer, frame),
+                // No poll of the socket would show what is left.
+                Ok(Step::Moved) if stream.wire.has_buffered_input() => continue,
                 Ok(Step::Moved) => break,
                 Ok(Step::Stuck) if stream.is_gone && matches!(stream.wire, Wire::Pipe(_)) => {
                     Err(io::ErrorKind::UnexpectedEof.into())

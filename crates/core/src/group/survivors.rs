@@ -94,7 +94,7 @@ struct Tally {
     reports: Vec<(usize, Report)>,
     /// By how many.
     called_dead: BTreeMap<usize, usize>,
-    /// Whether just one rank is missing, which some reporter knows to be dead.
+    /// Whether just one rank is missing, and no other is called dead by more.
     lacks_only_the_dead: bool,
 }
 
@@ -106,8 +106,10 @@ impl Tally {
             report.dead.inspect(|&dead| *called_dead.entry(dead).or_default() += 1);
             reports.push((rank, report));
         }
-        let lacks_only_the_dead =
-            matches!(&gathered.missing[..], [rank] if called_dead.contains_key(rank));
+        // One that is cut off from its peers calls a living one dead, but more call it so.
+        let is_dead =
+            |rank| called_dead.get(rank).is_some_and(|it| called_dead.values().max() == Some(it));
+        let lacks_only_the_dead = matches!(&gathered.missing[..], [rank] if is_dead(rank));
         Ok(Self { reports, called_dead, lacks_only_the_dead })
     }
 

@@ -19,6 +19,8 @@ const BINDING_LABEL: &[u8] = b"EXPORTER-Channel-Binding";
 const BATCH: usize = 96 << 10;
 /// A write ends after this much, so that a reader of the same stream gets its turn.
 const LONGEST_WRITE: usize = 2 << 20;
+/// A peer that sends more than this with no data in it would keep a reader busy for ever.
+const MOST_WITHOUT_DATA: usize = 128 << 10;
 const MOST_PARTS: usize = 16;
 /// The input buffer grows from the first to the second while reads fill it.
 const INPUT_BYTES: Range<usize> = 2 << 10..128 << 10;
@@ -29,6 +31,7 @@ pub(crate) struct Session {
     /// Records as they came. rustls by itself would ask the socket for one at a time, or less.
     input: Vec<u8>,
     unread: Range<usize>,
+    taken_without_data: usize,
     /// The last byte that was encrypted has not been counted as written, since its record is not
     /// all in the kernel. So the caller still has output, and comes back.
     withholds_byte: bool,
@@ -44,7 +47,14 @@ impl Session {
     fn over(mut connection: Connection) -> Self {
         connection.set_buffer_limit(Some(BATCH));
         let input = vec![0; INPUT_BYTES.start];
-        Self { connection, input, unread: 0..0, withholds_byte: false, failure: None }
+        Self {
+            connection,
+            input,
+            unread: 0..0,
+            taken_without_data: 0,
+            withholds_byte: false,
+            failure: None,
+        }
     }
 
     /// Goes on with TLS's handshake until the socket would block, and counts the flights that it
@@ -103,7 +113,13 @@ impl Session {
         }
         let taken = self.connection.read_tls(&mut &self.input[self.unread.clone()])?;
         self.unread.start += taken;
-        if let Err(failure) = self.connection.process_new_packets() {
+        let outcome = self.connection.process_new_packets().and_then(|state| {
+            let has_data = state.plaintext_bytes_to_read() > 0;
+            self.taken_without_data = if has_data { 0 } else { self.taken_without_data + taken };
+            let flood = || rustls::Error::General("too many records hold no data".into());
+            (self.taken_without_data <= MOST_WITHOUT_DATA).then_some(()).ok_or_else(flood)
+        });
+        if let Err(failure) = outcome {
             self.failure = Some(failure);
             // The alert tells the other end why.
             _ = self.flush(socket);

@@ -154,7 +154,8 @@ impl Meeting<'_> {
             let outward = self.chosen_address.map_or_else(address::outward, |it| Ok(vec![it]))?;
             hosts.extend(outward.iter().take(MOST_ADDRESSES).map(ToString::to_string));
         }
-        let token = self.credentials.token.clone().map_or_else(Token::generate, Ok)?;
+        // MPI sends it in the clear, so it is never the user's own, which outlives the job.
+        let token = Token::generate()?;
         self.credentials.token = Some(token.clone());
         let server =
             self.host_store(&Endpoint { host: hosts[hosts.len() - 1].clone(), port: 0 })?;

@@ -114,23 +114,33 @@ impl Connection {
 
     pub(super) fn try_get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
         if self.is_pytorch() {
-            return self.try_get_from_pytorch(key);
+            return Ok(self.try_get_from_pytorch(&[key])?.remove(0));
         }
         self.send(&request(op::GET, key, &[]))?;
         self.optional_value(key)?.map_err(|_| nonsense())
     }
 
-    fn try_get_from_pytorch(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
+    /// In two round trips. Without libuv, PyTorch's `MULTI_GET` hangs up on an absent key.
+    fn try_get_from_pytorch(
+        &mut self,
+        keys: &[impl AsRef<str>],
+    ) -> io::Result<Vec<Option<Vec<u8>>>> {
         const NO_VALUE: &[u8] = b"\xd1dist: a value that no key has\xd1";
-        self.send(&request(op::CHECK, key, &[]))?;
-        if self.array()? != [wire::ALL_EXIST] {
-            return Ok(None);
-        }
-        // The key may be gone by now, and GET would pass that off as an empty value. A failing
+        let keys = || keys.iter().map(AsRef::as_ref);
+        self.send(&Vec::from_iter(keys().flat_map(|key| request(op::CHECK, key, &[]))))?;
+        let exist = keys().map(|_| Ok(self.array()? == [wire::ALL_EXIST]));
+        let exist = exist.collect::<io::Result<Vec<_>>>()?;
+        // A key may be gone by now, and GET would pass that off as an empty value. A failing
         // COMPARE_SET tells the two apart. It cannot come first, for on an absent key it wakes
         // other clients' waits.
-        self.send(&request(op::COMPARE_SET, key, &[NO_VALUE, NO_VALUE]))?;
-        Ok(Some(self.value()?).filter(|value| value != NO_VALUE))
+        let present = keys().zip(&exist).filter(|(_, exists)| **exists);
+        let reads =
+            present.flat_map(|(key, _)| request(op::COMPARE_SET, key, &[NO_VALUE, NO_VALUE]));
+        self.send(&Vec::from_iter(reads))?;
+        let value = |exists: bool| {
+            Ok(exists.then(|| self.value()).transpose()?.filter(|it| it != NO_VALUE))
+        };
+        exist.into_iter().map(value).collect()
     }
 
     /// Says whether the key came to exist in time.
@@ -188,11 +198,15 @@ impl Connection {
 
     /// The values of the first of `keys`: at least one, and all that fit in a reply.
     pub(super) fn multi_get(&mut self, keys: &[String]) -> io::Result<Vec<Vec<u8>>> {
+        if self.is_pytorch() {
+            let values = self.try_get_from_pytorch(keys)?;
+            return Ok(values.into_iter().map(Option::unwrap_or_default).collect());
+        }
         let mut bytes = vec![op::MULTI_GET];
         put_count(&mut bytes, keys.len());
         keys.iter().for_each(|key| put_bytes(&mut bytes, format!("/{key}").as_bytes()));
         self.send(&bytes)?;
-        let count = if self.is_pytorch() { keys.len() } else { self.integer()? as usize };
+        let count = self.integer()? as usize;
         if !(1..=keys.len()).contains(&count) {
             return Err(nonsense());
         }

@@ -32,7 +32,7 @@ fn peer(arguments: &[String]) -> Child {
 #[test]
 fn our_client_works_against_its_server() {
     with_pytorch(|| {
-        let mut server = peer(&["serve".into(), "29500".into()]);
+        let mut server = peer(&["serve".into(), "29500".into(), "1".into()]);
         let mut said = BufReader::new(server.stdout.take().unwrap()).lines();
         let [a, b] = [None, Some("secret")].map(|token| connect(29500, &job("a", token)).unwrap());
         assert!(a.is_pytorch() && b.is_pytorch());
@@ -47,6 +47,20 @@ fn our_client_works_against_its_server() {
         contract::check_limits(&a);
         server.kill().and_then(|()| server.wait()).unwrap();
         assert_eq!(a.get("never set", LONG).unwrap_err().kind(), ErrorKind::PeerLost);
+    });
+}
+
+/// That one hangs up on a `MULTI_GET` of an absent key.
+#[test]
+fn our_client_reads_absent_keys_from_its_server_without_libuv() {
+    with_pytorch(|| {
+        let mut server = peer(&["serve".into(), "29500".into(), "0".into()]);
+        let store = connect(29500, &job("a", None)).unwrap();
+        store.announce_to_pytorch_host().unwrap();
+        store.get("from python", LONG).unwrap();
+        let values = store.multi_get(&["absent".into(), "from python".into()]);
+        server.kill().and_then(|()| server.wait()).unwrap();
+        assert_eq!(values.unwrap(), [&b""[..], b"hello"]);
     });
 }
 

@@ -1,4 +1,4 @@
-"""PyTorch's side of the store tests: `serve PORT`, or `use OPEN_PORT PROTECTED_PORT`."""
+"""PyTorch's side of the store tests: `serve PORT LIBUV`, or `use OPEN_PORT PROTECTED_PORT`."""
 
 import sys
 import threading
@@ -10,8 +10,10 @@ import torch.distributed as dist
 LONG = timedelta(seconds=60)
 
 
-def serve(port):
-    store = dist.TCPStore("127.0.0.1", port, world_size=2, is_master=True, timeout=LONG)
+def serve(port, libuv):
+    store = dist.TCPStore(
+        "127.0.0.1", port, world_size=2, is_master=True, timeout=LONG, use_libuv=bool(libuv)
+    )
     store.set("from python", "hello")
     print(store.get("from rust").decode(), flush=True)
     time.sleep(120)
