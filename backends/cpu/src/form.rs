@@ -93,8 +93,14 @@ impl Group {
         let plan = || Plan::new(members.rank, Plan::apart(size), self.sizes(ROOMY), true);
         Ok(match locals.board(words[0], layout) {
             Some(memory) => Algorithm::Board(self.keep(memory)),
-            None => Algorithm::Scheduled(Runner::new(plan(), None).into()),
+            None => self.scheduled(plan(), None),
         })
+    }
+
+    fn scheduled(&self, plan: Plan, board: Option<Board>) -> Algorithm {
+        Algorithm::Scheduled(
+            Runner::new(plan, board, self.endpoint.config.tuning.uncached_bytes).into(),
+        )
     }
 
     fn sizes(&self, room: u64) -> Sizes {
@@ -144,7 +150,7 @@ impl Group {
             _ => (self.hosts(), memory.map(|memory| self.keep(memory))),
         };
         let plan = Plan::new(me, hosts, self.sizes(worst), options.deterministic);
-        Ok(Algorithm::Scheduled(Runner::new(plan, board).into()))
+        Ok(self.scheduled(plan, board))
     }
 
     /// Leaves the greatest of all members' first `words` there. It goes round in the order of the

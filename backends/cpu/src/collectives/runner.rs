@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::Waiter;
 use crate::reduce::{Job, Reducer};
 use crate::schedule::{self, Area, Plan, Span, Step, Survey, Work};
-use crate::shm::Board;
+use crate::shm::{Board, stream};
 use crate::transport::{Transfer, counts_differ};
 use crate::wait::Stop;
 
@@ -25,6 +25,7 @@ pub(crate) struct Runner {
 struct Memory {
     /// That of this rank's host, if it has other ranks.
     board: Option<Board>,
+    uncached_bytes: usize,
     scratch: Vec<Vec<u8>>,
     sources: Vec<*const u8>,
 }
@@ -33,9 +34,9 @@ struct Memory {
 unsafe impl Send for Memory {}
 
 impl Runner {
-    pub(crate) fn new(plan: Plan, board: Option<Board>) -> Self {
+    pub(crate) fn new(plan: Plan, board: Option<Board>, uncached_bytes: usize) -> Self {
         let (kept, scratch, sources) = Default::default();
-        Self { plan, kept, memory: Memory { board, scratch, sources } }
+        Self { plan, kept, memory: Memory { board, uncached_bytes, scratch, sources } }
     }
 
     /// # Safety
@@ -149,6 +150,9 @@ impl Memory {
             // writes a source or reads a target meanwhile.
             unsafe {
                 match *work {
+                    Work::Copy { to, .. } if to.len >= self.uncached_bytes => {
+                        stream::copy(self.sources[0], result, to.len)
+                    }
                     Work::Copy { to, .. } => result.copy_from(self.sources[0], to.len),
                     Work::Reduce { count, stage, .. } => reducer
                         .run(Job { sources: &self.sources, result, copy: None, count }, stage),

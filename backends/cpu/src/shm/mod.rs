@@ -10,7 +10,7 @@ mod memory;
 mod pipe;
 mod protocol;
 mod segment;
-mod stream;
+pub(crate) mod stream;
 mod zero_copy;
 
 pub(crate) use board::Board;

@@ -4,7 +4,7 @@
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[cfg(target_arch = "x86_64")]
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
     const LINE: usize = 64;
@@ -26,4 +26,4 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) use std::ptr::copy_nonoverlapping as copy;
+pub(crate) use std::ptr::copy_nonoverlapping as copy;
