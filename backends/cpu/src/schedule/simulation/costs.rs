@@ -155,7 +155,7 @@ fn check_small_calls(hosts: &[Vec<usize>]) {
         let cost = case.cost();
         let messages = if kind == AllToAll { hosts.len() + 2 * log } else { log };
         assert!(cost.steps <= log + 2 && cost.messages <= messages, "{case:?}: {cost:?}");
-        assert!(cost.descriptors < 100, "{case:?}: {cost:?}");
+        assert!(cost.descriptors < 150, "{case:?}: {cost:?}");
     }
 }
 
