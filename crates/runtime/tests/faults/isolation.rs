@@ -104,6 +104,9 @@ fn a_reset_between_living_ranks_is_reported_as_that_with_both_ends() {
             let both = format!("the connection between {} and {} was reset", names[2].1, names[3].1);
             assert_fails(outcome, PeerLost, None, &[&both]);
             apart.iter().try_for_each(|apart| sum(apart, 1000))?;
+            // A shrink aborts that group too, under those who are still in its call.
+            reach(world.job(), "summed")?;
+            await_ranks(world.job(), "summed", 0..4)?;
             let again = world.shrink(LONG)?;
             assert_eq!(again.members(), [0, 1, 2, 3]);
             Ok(sum(&again, 1000)?)
