@@ -4,8 +4,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
-
 /// A time or a duration. Just after a context switch, the calls behind `Instant`'s arithmetic would
 /// add a twentieth to a small collective.
 pub(crate) type Nanos = u64;
@@ -21,9 +19,16 @@ const COSTLY_YIELD: Nanos = 700 * MICROSECOND;
 const SHORTEST_BAN: Nanos = 2 * MILLISECOND;
 const LONGEST_BAN: Nanos = 500 * MILLISECOND;
 
+/// Not by `rustix`, whose own search for the kernel's clock crashes under valgrind.
 #[inline(always)]
+#[allow(unsafe_code)]
 pub(crate) fn now() -> Nanos {
-    let time = clock_gettime(ClockId::Monotonic);
+    // SAFETY: zeroes are a valid time, and the call only writes that.
+    let time = unsafe {
+        let mut time = std::mem::zeroed::<libc::timespec>();
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time);
+        time
+    };
     time.tv_sec as Nanos * 1_000 * MILLISECOND + time.tv_nsec as Nanos
 }
 
