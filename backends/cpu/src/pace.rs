@@ -56,11 +56,15 @@ impl Pace {
         Self { spin, looks, pauses, socket_looks, yields_banned_until, last_ban }
     }
 
-    /// Spins on `look`, which only reads memory, for as long as a peer in step would need. After
-    /// the first look, it takes every `stride`th.
+    /// Spins on `look`, which only reads memory, for as long as a peer in step would need. It
+    /// takes look number `first`, and then every `stride`th.
     #[inline(always)]
-    pub(crate) fn glance<T>(&self, stride: u32, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        let mut pauses = self.pauses;
+    pub(crate) fn glance<T>(
+        &self,
+        [first, stride]: [u32; 2],
+        mut look: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let mut pauses = first * self.pauses;
         for _ in 0..self.looks / stride {
             pause(pauses);
             if let Some(found) = look() {

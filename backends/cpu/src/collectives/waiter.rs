@@ -67,11 +67,16 @@ impl<'a> Waiter<'a> {
         })
     }
 
-    /// Whether `is_done` holds within a moment. It only reads memory.
+    /// Whether `is_done` holds within a moment. It only reads memory, and later if this rank `is_early`.
     #[inline]
-    pub(crate) fn glance(&self, mut is_done: impl FnMut() -> bool) -> bool {
+    pub(crate) fn glance(&self, is_early: bool, mut is_done: impl FnMut() -> bool) -> bool {
         self.is_blocking()
-            && self.group.endpoint.pace.glance(2, || is_done().then_some(())).is_some()
+            && self
+                .group
+                .endpoint
+                .pace
+                .glance([1 + u32::from(is_early), 2], || is_done().then_some(()))
+                .is_some()
     }
 
     /// Waits until `is_done`, which the ranks on a board make true and then ring `bell` for.

@@ -83,10 +83,12 @@ impl Board {
     }
 
     /// Posts the outbox, waits for all others' posts, and checks that they are of the same call.
+    /// A rank that `is_early` would only take the stamp's cache line from one that is still writing.
     #[inline(always)]
     pub(crate) async fn exchange(
         &mut self,
         call: Signature,
+        is_early: bool,
         waiter: &mut Waiter<'_>,
     ) -> Result<(), Stop> {
         let (memory, slot) = (&*self.memory, self.rounds.next_slot());
@@ -94,7 +96,7 @@ impl Board {
         unsafe { memory.slot(slot).add(SIGNATURE_AT).cast::<Words>().write(call.to_words()) };
         self.rounds.publish(memory.slot_stamp(slot));
         let (rounds, group) = (&mut self.rounds, waiter.group);
-        if !waiter.glance(|| rounds.is_complete(|slot| memory.slot_stamp(slot))) {
+        if !waiter.glance(is_early, || rounds.is_complete(|slot| memory.slot_stamp(slot))) {
             let is_done = |look, is_late| {
                 while !rounds.is_complete(|slot| memory.slot_stamp(slot)) {
                     let awaited = rounds.awaited();

@@ -96,7 +96,7 @@ impl Running<'_, '_> {
 
     #[inline]
     pub(super) async fn exchange(&mut self) -> Result<(), Stop> {
-        self.board.exchange(self.call, self.waiter).await
+        self.board.exchange(self.call, false, self.waiter).await
     }
 
     /// Whether this rank's output is to be written.
@@ -217,7 +217,7 @@ impl Running<'_, '_> {
                 unsafe { put(self.board.outbox(span), buffer, range) };
                 self.exchange().await?;
             } else {
-                self.exchange().await?;
+                self.board.exchange(self.call, span > 32, self.waiter).await?;
                 // SAFETY: see above.
                 unsafe { take(self.board.posted_by(root, span), buffer, range) };
             }

@@ -111,7 +111,7 @@ impl Pipe {
             return false;
         }
         let mut looks = 0;
-        let next = pace.glance(1, || {
+        let next = pace.glance([1, 1], || {
             if looks == IDLE_LOOKS && self.takes_turns {
                 self.claim_lines();
             }
