@@ -58,7 +58,7 @@ impl Session {
     }
 
     /// Goes on with TLS's handshake until the socket would block, and counts the flights that it
-    /// sends. At the end it returns a secret that only this session's two ends have.
+    /// sends. At the end it returns a secret that only the connection's two ends have.
     pub(crate) fn negotiate(
         &mut self,
         socket: Socket<'_>,
