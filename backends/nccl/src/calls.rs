@@ -8,10 +8,7 @@ use dist_core::backend::{Op, RawBuf};
 use dist_core::{DType, Device, Error, ErrorKind, OpKind, ReduceOp, Result};
 
 use crate::link::CommState;
-use crate::sys::{self, Code, Comm, DataType, RedOp, Table};
-
-/// `CU_STREAM_PER_THREAD`, which stands for another stream on each thread.
-const PER_THREAD_STREAM: usize = 2;
+use crate::sys::{self, Code, Comm, DataType, RedOp, Stream, Table};
 
 #[inline]
 fn data_type(dtype: DType) -> Option<DataType> {
@@ -65,10 +62,6 @@ pub(crate) fn admit(op: &Op<'_>) -> Result<()> {
              reduce a copy in host memory",
             op.input.dtype
         ),
-        // A non-blocking communicator launches from a thread of its own.
-        _ if op.input.stream.addr() == PER_THREAD_STREAM => {
-            "NCCL cannot use the per-thread default stream here; create a stream".to_owned()
-        }
         // Ignoring tags would hand a message to the wrong receive.
         _ if op.tag != 0 => format!(
             "NCCL has no tags, so tag {} cannot be kept; use tag 0 and receive in the order sent",
@@ -91,6 +84,8 @@ pub(crate) fn part(whole: RawBuf, range: Range<usize>) -> RawBuf {
 pub(crate) struct Calls<'a> {
     table: &'a Table,
     comm: Comm,
+    /// In place of the buffers' own.
+    stream: Stream,
     rank: usize,
     size: usize,
     error: Option<Code>,
@@ -105,10 +100,12 @@ impl<'a> Calls<'a> {
     pub(crate) unsafe fn group(
         link: &'a CommState,
         comm: Comm,
+        stream: Stream,
         body: impl FnOnce(&mut Self),
     ) -> Code {
         let table = &link.nccl.table;
-        let mut calls = Self { table, comm, rank: link.rank, size: link.size(), error: None };
+        let mut calls =
+            Self { table, comm, stream, rank: link.rank, size: link.size(), error: None };
         // SAFETY: groups are local to the thread, and this one is always ended.
         calls.note(unsafe { (table.ncclGroupStart)() });
         body(&mut calls);
@@ -126,7 +123,7 @@ impl<'a> Calls<'a> {
 
     /// Empty messages are left out, which the other side does too.
     pub(crate) unsafe fn send(&mut self, buffer: RawBuf, to: usize) {
-        let RawBuf { ptr, count, dtype, stream, .. } = buffer;
+        let (RawBuf { ptr, count, dtype, .. }, stream) = (buffer, self.stream);
         if let (Some(dtype), 1..) = (data_type(dtype), count) {
             let send = self.table.ncclSend;
             // SAFETY: the caller's promise.
@@ -135,7 +132,7 @@ impl<'a> Calls<'a> {
     }
 
     pub(crate) unsafe fn recv(&mut self, buffer: RawBuf, from: usize) {
-        let RawBuf { ptr, count, dtype, stream, .. } = buffer;
+        let (RawBuf { ptr, count, dtype, .. }, stream) = (buffer, self.stream);
         if let (Some(dtype), 1..) = (data_type(dtype), count) {
             let recv = self.table.ncclRecv;
             // SAFETY: the caller's promise.
@@ -167,7 +164,7 @@ impl<'a> Calls<'a> {
     /// One of NCCL's own five collectives.
     #[inline]
     unsafe fn collective(&mut self, op: &Op<'_>) {
-        let RawBuf { count, dtype, stream, .. } = op.input;
+        let (RawBuf { count, dtype, .. }, stream) = (op.input, self.stream);
         let (Some(dtype), 1..) = (data_type(dtype), count) else { return };
         let (input, output) = (op.input.ptr.cast_const().cast(), op.output.ptr.cast());
         let reduce = op.reduce.and_then(red_op).unwrap_or(sys::SUM);

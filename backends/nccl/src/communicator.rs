@@ -12,14 +12,17 @@ use crate::cuda::{self, Gpu};
 use crate::library::Nccl;
 use crate::link::CommState;
 use crate::ordered::{Resources, Staging};
+use crate::per_thread::{PER_THREAD, SideStreams};
+use crate::sys::Stream;
 use crate::watchdog::Watchdog;
 use crate::{derive, lock};
 
 #[derive(Debug)]
 pub(crate) struct NcclCommunicator {
-    /// Held from a call's start until it is on its stream: NCCL takes no other call meanwhile.
-    pub(crate) turn: Mutex<Option<Staging>>,
+    /// First, so that NCCL has ended before its side streams are destroyed.
     watchdog: Watchdog,
+    /// Held from a call's start until it is on its stream: NCCL takes no other call meanwhile.
+    pub(crate) turn: Mutex<(Option<Staging>, SideStreams)>,
 }
 
 impl NcclCommunicator {
@@ -32,7 +35,7 @@ impl NcclCommunicator {
     ) -> Result<Self> {
         let (staging, resources) = staging.unzip();
         let watchdog = Watchdog::start(CommState::new(nccl, gpu, request), resources)?;
-        Ok(Self { turn: Mutex::new(staging), watchdog })
+        Ok(Self { turn: Mutex::new((staging, SideStreams::default())), watchdog })
     }
 
     #[inline]
@@ -47,14 +50,37 @@ impl NcclCommunicator {
         let link = self.link();
         let own = |error| link.own(error);
         let _entered = link.gpu.enter().map_err(own)?;
-        let mut staging = lock(&self.turn);
+        let (staging, side_streams) = &mut *lock(&self.turn);
+        let stream = ops[0].input.stream;
         // SAFETY: the caller vouches for the stream.
-        let capture = unsafe { link.gpu.capture_of(ops[0].input.stream) }.map_err(own)?;
+        let capture = unsafe { link.gpu.capture_of(stream) }.map_err(own)?;
         link.ledger.capturing.store(capture.is_some(), Ordering::Relaxed);
         if capture.is_some() {
             // A graph that is replayed on a revoked communicator would wait for ever.
             link.keep_for_shrink.store(false, Ordering::Relaxed);
         }
+        let side = (stream == PER_THREAD).then(|| side_streams.fork(&link.gpu, capture));
+        let side = side.transpose().map_err(own)?;
+        let stream = side.map_or(stream, |side| side.handle());
+        // SAFETY: the caller's promise, and a side stream follows the buffers' own.
+        let launched = unsafe { self.launch(ops, staging, stream, capture, context) };
+        // After a failure too, since some of the work may be on its way.
+        launched.and(side.map_or(Ok(()), |side| side.join()).map_err(own))
+    }
+
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue), and the buffers may be used on `stream`.
+    #[inline]
+    unsafe fn launch(
+        &self,
+        ops: &[Op<'_>],
+        staging: &mut Option<Staging>,
+        stream: Stream,
+        capture: Option<u64>,
+        context: Context,
+    ) -> Result<()> {
+        let link = self.link();
+        let own = |error| link.own(error);
         // All ranks must group collectives alike, but need not batch them alike. The rows of one
         // all-gather are sure to be the same everywhere.
         let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1;
@@ -65,13 +91,17 @@ impl NcclCommunicator {
             // and the watchdog keeps the staging resources until `self` is dropped.
             unsafe {
                 match ordered {
-                    Some((kernel, it)) => it.reduce(link, &ops[0], kernel, capture, context),
+                    Some((kernel, it)) => {
+                        it.reduce(link, &ops[0], kernel, stream, capture, context)
+                    }
                     None => link.issue(context.timeout, |comm| {
-                        Calls::group(link, comm, |calls| ops.iter().for_each(|op| calls.add(op)))
+                        Calls::group(link, comm, stream, |calls| {
+                            ops.iter().for_each(|op| calls.add(op))
+                        })
                     }),
                 }?;
                 if capture.is_none() {
-                    link.ledger.track(ops, context).map_err(own)?;
+                    link.ledger.track(ops, stream, context).map_err(own)?;
                 }
             }
         }

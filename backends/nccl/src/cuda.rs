@@ -193,6 +193,28 @@ pub(crate) unsafe fn copy(from: RawBuf, to: RawBuf) -> Result<()> {
         .map_err(|cause| failed("copy", cause))
 }
 
+/// A stream that does not wait for the legacy default stream.
+#[derive(Debug)]
+pub(crate) struct OwnedStream(Shared<sys::CUstream>);
+
+impl OwnedStream {
+    pub(crate) fn new() -> Result<Self> {
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking);
+        stream.map(|stream| Self(Shared(stream))).map_err(|cause| failed("create a stream", cause))
+    }
+
+    pub(crate) fn handle(&self) -> Stream {
+        self.0.0.cast()
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours. CUDA finishes its work first, and this does not wait.
+        let _ = unsafe { result::stream::destroy(self.0.0) };
+    }
+}
+
 /// A mark in a stream.
 #[derive(Debug)]
 pub(crate) struct Event(Shared<sys::CUevent>);

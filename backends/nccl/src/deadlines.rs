@@ -14,6 +14,7 @@ use dist_core::{OpKind, Result};
 use crate::cuda::Event;
 use crate::link::CommState;
 use crate::lock;
+use crate::sys::Stream;
 
 #[derive(Debug)]
 struct Enqueued {
@@ -34,17 +35,22 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    /// Starts the deadline of `ops`, which have just been enqueued.
+    /// Starts the deadline of `ops`, which have just been enqueued on `stream`.
     ///
     /// # Safety
-    /// Their stream must be valid, and not capturing.
+    /// The stream must be valid, and not capturing.
     #[inline]
-    pub(crate) unsafe fn track(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
+    pub(crate) unsafe fn track(
+        &self,
+        ops: &[Op<'_>],
+        stream: Stream,
+        context: Context,
+    ) -> Result<()> {
         let spare = lock(&self.spare).pop();
         let done = spare.map_or_else(Event::new, Ok)?;
-        let Op { kind, peer, input, .. } = ops[0];
+        let Op { kind, peer, .. } = ops[0];
         // SAFETY: the caller's promise.
-        unsafe { done.record(input.stream)? };
+        unsafe { done.record(stream)? };
         let peer = (!kind.is_collective() && ops.iter().all(|op| op.peer == peer)).then_some(peer);
         lock(&self.enqueued).push(Enqueued { done, kind, context, peer });
         Ok(())

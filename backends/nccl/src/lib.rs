@@ -37,6 +37,7 @@ mod derive;
 mod library;
 mod link;
 mod ordered;
+mod per_thread;
 mod ptx;
 mod slices;
 mod sys;

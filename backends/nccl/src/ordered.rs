@@ -74,13 +74,14 @@ impl Staging {
         link: &CommState,
         op: &Op<'_>,
         kernel: Kernel,
+        stream: Stream,
         capture: Option<u64>,
         context: Context,
     ) -> Result<()> {
-        let (stream, dtype) = (op.input.stream, op.input.dtype);
         let mut slots = op.input;
-        (slots.ptr, slots.count) = (self.address as *mut u8, self.bytes / dtype.size());
-        let reduction = Reduction { link, op, kernel, slots, context, captured: capture.is_some() };
+        (slots.ptr, slots.count) = (self.address as *mut u8, self.bytes / slots.dtype.size());
+        let reduction =
+            Reduction { link, op, kernel, slots, stream, context, captured: capture.is_some() };
         let last = &mut self.last_use[usize::from(capture.is_some())];
         // SAFETY: the caller's promise.
         unsafe {
@@ -100,6 +101,7 @@ struct Reduction<'a> {
     op: &'a Op<'a>,
     kernel: Kernel,
     slots: RawBuf,
+    stream: Stream,
     context: Context,
     captured: bool,
 }
@@ -163,7 +165,7 @@ impl Reduction<'_> {
                 })?;
                 self.fold(result, slot)?;
                 if round % ROUNDS_UNWATCHED == 0 && !self.captured {
-                    let tracked = self.link.ledger.track(&[*self.op], self.context);
+                    let tracked = self.link.ledger.track(&[*self.op], self.stream, self.context);
                     tracked.map_err(|error| self.link.own(error))?;
                 }
             }
@@ -173,7 +175,9 @@ impl Reduction<'_> {
 
     unsafe fn exchange(&self, body: impl FnOnce(&mut Calls<'_>)) -> Result<()> {
         // SAFETY: `issue` passes the link's communicator, under its lock.
-        self.link.issue(self.context.timeout, |comm| unsafe { Calls::group(self.link, comm, body) })
+        self.link.issue(self.context.timeout, |comm| unsafe {
+            Calls::group(self.link, comm, self.stream, body)
+        })
     }
 
     /// Combines the slots, which start `stride` elements apart, into `result`.
@@ -185,7 +189,7 @@ impl Reduction<'_> {
         let arguments =
             [output, slots, result.count, stride * result.dtype.size(), self.link.size()];
         // SAFETY: the caller's promise, and these are the arguments that `ptx` lists.
-        unsafe { self.kernel.launch(result.count, arguments.map(|it| it as u64), result.stream) }
+        unsafe { self.kernel.launch(result.count, arguments.map(|it| it as u64), self.stream) }
             .map_err(|error| self.link.own(error))
     }
 }

@@ -5,8 +5,10 @@ use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
 
 use crate::gpu::{self, Gpu, require_no_capture};
+use crate::graph::{Capture, Graph};
 use crate::ptx::{Kernel, Module};
-use crate::stream::{Graph, Mark, Stream};
+use crate::stream::{On, Stream};
+use crate::work::Mark;
 use crate::{leak, lock, memory, require, text};
 
 const OK: i32 = 0;
@@ -17,12 +19,10 @@ const NOT_READY: i32 = 600;
 const ILLEGAL_ADDRESS: i32 = 700;
 const RELAXED: i32 = 2;
 
-type On = Option<&'static Stream>;
-
 struct Event {
     gpu: &'static Gpu,
     /// The last mark, and the capture that it was made in.
-    recorded: Mutex<Option<(Mark, Option<u64>)>>,
+    recorded: Mutex<Option<(Mark, Option<Capture>)>>,
 }
 
 /// Stores a result where C wants it, which may be uninitialised.
@@ -94,34 +94,44 @@ export! {
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, on: On) -> i32 {
         // SAFETY: the caller passes that many bytes.
         let copy = unsafe { std::slice::from_raw_parts(from, bytes) }.to_vec();
-        ok(Stream::or_default(on).push(move || memory::write(to, &copy)))
+        ok(Stream::named(on).push(move || memory::write(to, &copy)))
     }
     // Like a copy to pageable memory, it returns when it is done.
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, on: On) -> i32 {
         require_no_capture();
-        Stream::or_default(on).mark().wait();
+        Stream::named(on).mark().wait();
         // SAFETY: the caller passes room for that many bytes.
         ok(unsafe { to.copy_from(memory::read(from, bytes).as_ptr(), bytes) })
     }
     fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, on: On) -> i32 {
-        ok(Stream::or_default(on).push(move || memory::write(to, &memory::read(from, bytes))))
+        ok(Stream::named(on).push(move || memory::write(to, &memory::read(from, bytes))))
     }
     fn cuMemsetD8Async(to: u64, byte: u8, bytes: usize, on: On) -> i32 {
-        ok(Stream::or_default(on).push(move || memory::write(to, &vec![byte; bytes])))
+        ok(Stream::named(on).push(move || memory::write(to, &vec![byte; bytes])))
     }
 
     fn cuStreamCreate(out: *mut &'static Stream, _: u32) -> i32 { give(out, Stream::create()) }
     fn cuStreamDestroy_v2(stream: &Stream) -> i32 { ok(stream.destroy()) }
-    fn cuStreamQuery(on: On) -> i32 { readiness(Stream::or_default(on).is_idle()) }
+    fn cuStreamQuery(on: On) -> i32 { readiness(Stream::named(on).is_idle()) }
     fn cuStreamSynchronize(on: On) -> i32 {
         require_no_capture();
-        ok(Stream::or_default(on).mark().wait())
+        ok(Stream::named(on).mark().wait())
+    }
+    fn cuLaunchHostFunc(on: On, function: extern "C" fn(usize), argument: usize) -> i32 {
+        ok(Stream::named(on).push(move || function(argument)))
     }
     fn cuStreamWaitEvent(on: On, event: &Event, _: u32) -> i32 {
-        let stream = Stream::or_default(on);
+        let stream = Stream::named(on);
         let Some((mark, capture)) = lock(&event.recorded).clone() else { return OK };
-        require(capture == stream.capture(), "a dependency may not cross the edge of a capture");
-        ok(stream.push(move || mark.wait()))
+        let rule = "a dependency may not cross the edge of a capture";
+        let Some(theirs) = capture else {
+            require(stream.capture().is_none(), rule);
+            return ok(stream.push(move || mark.wait()));
+        };
+        let mut ours = stream.capture();
+        let ours = ours.get_or_insert_with(|| theirs.clone());
+        require(ours.id == theirs.id && theirs.is_open(), rule);
+        ok(ours.wait_for(&theirs))
     }
 
     fn cuEventCreate(event: *mut &'static Event, _: u32) -> i32 {
@@ -129,9 +139,9 @@ export! {
     }
     fn cuEventDestroy_v2(_: &Event) -> i32 { OK }
     fn cuEventRecord(event: &Event, on: On) -> i32 {
-        let stream = Stream::or_default(on);
+        let stream = Stream::named(on);
         require(std::ptr::eq(event.gpu, stream.gpu), "an event and its stream share a context");
-        ok(*lock(&event.recorded) = Some((stream.mark(), stream.capture())))
+        ok(*lock(&event.recorded) = Some((stream.mark(), stream.capture().clone())))
     }
     fn cuEventQuery(event: &Event) -> i32 {
         let Some((mark, capture)) = lock(&event.recorded).clone() else { return OK };
@@ -143,20 +153,20 @@ export! {
         ok(*mode = if gpu::IGNORES_CAPTURES.replace(*mode == RELAXED) { RELAXED } else { 0 })
     }
     fn cuStreamGetCaptureInfo(on: On, status: *mut i32, id: *mut u64) -> i32 {
-        let capture = Stream::or_default(on).capture();
+        let capture = Stream::named(on).capture().as_ref().map(|capture| capture.id);
         give(id, capture.unwrap_or(0));
         give(status, capture.is_some().into())
     }
-    fn cuStreamBeginCapture_v2(stream: &Stream, _: i32) -> i32 { ok(stream.begin_capture()) }
-    fn cuStreamEndCapture(stream: &Stream, graph: *mut Box<Graph>) -> i32 {
-        give(graph, Box::new(stream.end_capture()))
+    fn cuStreamBeginCapture_v2(on: On, _: i32) -> i32 { ok(Stream::named(on).begin_capture()) }
+    fn cuStreamEndCapture(on: On, graph: *mut Box<Graph>) -> i32 {
+        give(graph, Box::new(Stream::named(on).end_capture()))
     }
     fn cuGraphInstantiateWithFlags(runnable: *mut Box<Graph>, graph: &Graph, _: u64) -> i32 {
         give(runnable, Box::new(graph.clone()))
     }
     fn cuGraphLaunch(runnable: &Graph, on: On) -> i32 {
         let graph = runnable.clone();
-        ok(Stream::or_default(on).push(move || graph.iter().for_each(|work| work())))
+        ok(Stream::named(on).push(move || graph.run()))
     }
     fn cuGraphExecDestroy(_: Box<Graph>) -> i32 { OK }
     fn cuGraphDestroy(_: Box<Graph>) -> i32 { OK }
@@ -179,7 +189,7 @@ export! {
         // SAFETY: there is a pointer for each parameter, and all of those are 64 bits wide.
         let arguments = unsafe { std::slice::from_raw_parts(arguments, kernel.parameters.len()) };
         let arguments: Vec<u64> = arguments.iter().map(|argument| **argument).collect();
-        let stream = Stream::or_default(on);
+        let stream = Stream::named(on);
         stream.wait_for_room();
         ok(stream.push(move || {
             crate::wait_until(|| !stream.gpu.has("our kernels are slow"));

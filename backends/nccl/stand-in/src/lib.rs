@@ -8,6 +8,7 @@
 //!
 //! - A stream is a thread, and the host cannot read a device address.
 //! - A non-blocking call returns `ncclInProgress`, and reaches its stream only after some polls.
+//!   The per-thread default stream is then not the caller's.
 //! - A send waits for its receive. Calls that do not match, or a dead peer, are a silent hang.
 //! - Reductions run in ring order and round at each step. Stopped kernels write garbage.
 //! - A communicator is freed only when no graph uses it.
@@ -35,12 +36,14 @@ macro_rules! export {
 mod arithmetic;
 mod driver;
 mod gpu;
+mod graph;
 mod kernels;
 mod memory;
 mod nccl;
 mod ptx;
 mod stream;
 mod wire;
+mod work;
 
 use std::ffi::{CStr, c_char};
 use std::path::PathBuf;

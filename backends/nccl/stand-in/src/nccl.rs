@@ -9,8 +9,9 @@ use std::thread::JoinHandle;
 
 use crate::gpu::{self, Gpu};
 use crate::kernels::{self, Kind, Task};
-use crate::stream::{Mark, Stream};
+use crate::stream::{On, PER_THREAD, Stream};
 use crate::wire::{Lane, Wire};
+use crate::work::Mark;
 use crate::{leak, lock, require, wait_until};
 
 const SUCCESS: i32 = 0;
@@ -19,7 +20,6 @@ const INVALID_ARGUMENT: i32 = 4;
 const REMOTE_ERROR: i32 = 6;
 const IN_PROGRESS: i32 = 7;
 
-type On = Option<&'static Stream>;
 type Handle = &'static Comm;
 type Call = (Handle, &'static Stream, Task);
 
@@ -202,7 +202,9 @@ fn add(comm: Handle, on: On, task: Task) -> i32 {
     if comm.gpu.has("calls are rejected") {
         return INVALID_ARGUMENT;
     }
-    let call = (comm, Stream::or_default(on), task);
+    // A new thread launches each call of a non-blocking communicator.
+    let is_another_threads = on == PER_THREAD && !comm.blocking.load(SeqCst);
+    let call = (comm, if is_another_threads { Stream::create() } else { Stream::named(on) }, task);
     let grouped = GROUP.with_borrow_mut(|group| group.as_mut().map(|group| group.push(call)));
     grouped.map_or_else(|| submit(&[call]), |()| SUCCESS)
 }

@@ -1,38 +1,28 @@
-//! Streams, marks in them, and graph capture.
+//! Streams.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::gpu::{self, Gpu};
+use crate::graph::{Capture, Graph};
+use crate::work::{Mark, Work};
 use crate::{leak, lock, require};
 
-pub(crate) type Work = Arc<dyn Fn() + Send + Sync>;
-pub(crate) type Graph = Vec<Work>;
+/// A stream as C names it: by its address, or by one of the numbers of the default streams.
+pub(crate) type On = usize;
+pub(crate) const PER_THREAD: On = 2;
+
+thread_local! {
+    static THIS_THREADS: RefCell<Vec<&'static Stream>> = const { RefCell::new(Vec::new()) };
+}
 
 pub(crate) struct Stream {
     pub(crate) gpu: &'static Gpu,
     queue: Mutex<Option<Sender<Work>>>,
-    capture: Mutex<Option<(u64, Graph)>>,
+    capture: Mutex<Option<Capture>>,
     unfinished: AtomicU64,
-}
-
-/// A point in a stream.
-#[derive(Clone, Default)]
-pub(crate) struct Mark(Arc<OnceLock<()>>);
-
-impl Mark {
-    pub(crate) fn pass(&self) {
-        let _ = self.0.set(());
-    }
-
-    pub(crate) fn is_passed(&self) -> bool {
-        self.0.get().is_some()
-    }
-
-    pub(crate) fn wait(&self) {
-        self.0.wait();
-    }
 }
 
 impl Stream {
@@ -55,8 +45,19 @@ impl Stream {
         stream
     }
 
-    pub(crate) fn or_default(stream: Option<&'static Self>) -> &'static Self {
-        stream.unwrap_or_else(|| gpu::current().default_stream.get_or_init(Self::create))
+    pub(crate) fn named(on: On) -> &'static Self {
+        match on {
+            0 | 1 => gpu::current().default_stream.get_or_init(Self::create),
+            PER_THREAD => THIS_THREADS.with_borrow_mut(|streams| {
+                let known = streams.iter().find(|it| std::ptr::eq(it.gpu, gpu::current())).copied();
+                known.unwrap_or_else(|| {
+                    streams.push(Self::create());
+                    streams[streams.len() - 1]
+                })
+            }),
+            // SAFETY: any other handle came from `create`, and streams are never freed.
+            address => unsafe { &*(address as *const Self) },
+        }
     }
 
     pub(crate) fn destroy(&self) {
@@ -65,8 +66,8 @@ impl Stream {
     }
 
     pub(crate) fn push(&self, work: impl Fn() + Send + Sync + 'static) {
-        match &mut *lock(&self.capture) {
-            Some((_, graph)) => graph.push(Arc::new(work)),
+        match &mut *self.capture() {
+            Some(capture) => capture.push(Arc::new(work)),
             None => require(self.enqueue(Arc::new(work)), "the stream has been destroyed"),
         }
     }
@@ -95,18 +96,21 @@ impl Stream {
         mark
     }
 
-    pub(crate) fn capture(&self) -> Option<u64> {
-        lock(&self.capture).as_ref().map(|(id, _)| *id)
+    /// The open capture that this stream began, or has joined.
+    pub(crate) fn capture(&self) -> MutexGuard<'_, Option<Capture>> {
+        let mut capture = lock(&self.capture);
+        capture.take_if(|capture| !capture.is_open());
+        capture
     }
 
     pub(crate) fn begin_capture(&self) {
         static CAPTURES: AtomicU64 = AtomicU64::new(1);
-        *lock(&self.capture) = Some((CAPTURES.fetch_add(1, Ordering::Relaxed), Vec::new()));
+        *self.capture() = Some(Capture::new(CAPTURES.fetch_add(1, Ordering::Relaxed)));
         self.gpu.open_captures.fetch_add(1, Ordering::SeqCst);
     }
 
     pub(crate) fn end_capture(&self) -> Graph {
         self.gpu.open_captures.fetch_sub(1, Ordering::SeqCst);
-        lock(&self.capture).take().expect("a capture has begun").1
+        self.capture().take().expect("a capture has begun").end()
     }
 }

@@ -59,10 +59,6 @@ fn what_nccl_cannot_do_is_refused_by_name_before_anything_is_enqueued() {
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert_says(&error, &["no exact `avg` of u32"]);
         assert_says(&group.recv(&mut a, peer, 7).unwrap_err(), &["no tags", "tag 7"]);
-        let per_thread = stream.context().per_thread_stream();
-        let mut lent = output(&mut bench.data, &per_thread)?;
-        assert_says(&group.recv(&mut lent, peer, 0).unwrap_err(), &["per-thread default stream"]);
-        drop(lent);
         assert_eq!(bench.gpu.calls("ncclGroupStart"), 0);
         assert_eq!(bench.sum(group)?, 3.0);
         Ok(())

@@ -8,4 +8,5 @@ mod graphs;
 mod regrouping;
 mod rig;
 mod set_up;
+mod streams;
 mod suite;
