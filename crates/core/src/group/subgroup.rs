@@ -30,6 +30,8 @@ impl Group {
 
     /// Divides this group: ranks with the same `colour` form a group, ordered by `key` and then
     /// by their rank here. Every rank makes the call, and those of one colour give one `name`.
+    ///
+    /// If one of the new groups cannot be formed, this one fails too, so that no rank waits in vain.
     #[track_caller]
     pub fn split(&self, name: &str, colour: u64, key: i64) -> Result<Self> {
         let mut all = vec![[0_u64; 3]; self.size()];
@@ -45,7 +47,10 @@ impl Group {
         }
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == colour).collect();
         ranks.sort_by_key(|&rank| all[rank][1] as i64);
-        self.child(name, &ranks, Some(Derivation::Split { colour: names.range(..colour).count() }))
+        let how = Derivation::Split { colour: names.range(..colour).count() };
+        // A backend's split can need every rank, and only this group can tell the other colours.
+        self.child(name, &ranks, Some(how))
+            .inspect_err(|error| _ = self.engine.poison(error.clone()))
     }
 
     fn child(&self, name: &str, ranks: &[usize], how: Option<Derivation<'_>>) -> Result<Self> {
