@@ -1,13 +1,13 @@
 //! Our operations as NCCL calls.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use dist_core::backend::{Op, RawBuf};
 use dist_core::{DType, Device, Error, ErrorKind, OpKind, ReduceOp, Result};
 
-use crate::link::CommState;
 use crate::sys::{self, Code, Comm, DataType, RedOp, Stream, Table};
 
 #[inline]
@@ -87,31 +87,33 @@ pub(crate) struct Calls<'a> {
     /// In place of the buffers' own.
     stream: Stream,
     rank: usize,
-    size: usize,
+    connected: &'a [Cell<bool>],
+    new_peers: Vec<usize>,
     error: Option<Code>,
 }
 
 impl<'a> Calls<'a> {
-    /// Runs `body` in one NCCL group, and returns what NCCL said.
+    /// Runs `body` in one NCCL group. Returns what NCCL said, and the ranks that it connects to.
     ///
     /// # Safety
-    /// `comm` must be `link`'s, and this thread's for now.
+    /// `comm` must be this thread's for now, and `rank` and `connected` its own.
     #[inline]
     pub(crate) unsafe fn group(
-        link: &'a CommState,
+        table: &'a Table,
         comm: Comm,
         stream: Stream,
+        rank: usize,
+        connected: &'a [Cell<bool>],
         body: impl FnOnce(&mut Self),
-    ) -> Code {
-        let table = &link.nccl.table;
+    ) -> (Code, Vec<usize>) {
         let mut calls =
-            Self { table, comm, stream, rank: link.rank, size: link.size(), error: None };
+            Self { table, comm, stream, rank, connected, new_peers: Vec::new(), error: None };
         // SAFETY: groups are local to the thread, and this one is always ended.
         calls.note(unsafe { (table.ncclGroupStart)() });
         body(&mut calls);
         // SAFETY: as above.
         let ended = unsafe { (table.ncclGroupEnd)() };
-        calls.error.unwrap_or(ended)
+        (calls.error.unwrap_or(ended), calls.new_peers)
     }
 
     #[inline]
@@ -121,13 +123,36 @@ impl<'a> Calls<'a> {
         }
     }
 
+    /// Puts an empty message in each direction before the first one to or from `peer`.
+    ///
+    /// NCCL connects a direction when it is first used, in a handshake that fails, hangs or
+    /// corrupts memory unless the peer's group of calls is the mirror image of ours. With both
+    /// directions at once it always is. To connect all pairs at the start would take time by the
+    /// square of the ranks, and buffers for each peer in groups that never send.
+    #[inline]
+    unsafe fn connect(&mut self, peer: usize, buffer: RawBuf) {
+        if !self.connected[peer].replace(true) {
+            self.new_peers.push(peer);
+            let Self { table, comm, stream, .. } = *self;
+            let (unused, peer) = (buffer.ptr.cast::<c_void>(), peer as c_int);
+            // SAFETY: the caller's promise, and no memory is touched.
+            unsafe {
+                self.note((table.ncclSend)(unused, 0, sys::U8, peer, comm, stream));
+                self.note((table.ncclRecv)(unused, 0, sys::U8, peer, comm, stream));
+            }
+        }
+    }
+
     /// Empty messages are left out, which the other side does too.
     pub(crate) unsafe fn send(&mut self, buffer: RawBuf, to: usize) {
         let (RawBuf { ptr, count, dtype, .. }, stream) = (buffer, self.stream);
         if let (Some(dtype), 1..) = (data_type(dtype), count) {
             let send = self.table.ncclSend;
             // SAFETY: the caller's promise.
-            self.note(unsafe { send(ptr.cast(), count, dtype, to as c_int, self.comm, stream) });
+            unsafe {
+                self.connect(to, buffer);
+                self.note(send(ptr.cast(), count, dtype, to as c_int, self.comm, stream));
+            }
         }
     }
 
@@ -136,7 +161,10 @@ impl<'a> Calls<'a> {
         if let (Some(dtype), 1..) = (data_type(dtype), count) {
             let recv = self.table.ncclRecv;
             // SAFETY: the caller's promise.
-            self.note(unsafe { recv(ptr.cast(), count, dtype, from as c_int, self.comm, stream) });
+            unsafe {
+                self.connect(from, buffer);
+                self.note(recv(ptr.cast(), count, dtype, from as c_int, self.comm, stream));
+            }
         }
     }
 
@@ -150,7 +178,7 @@ impl<'a> Calls<'a> {
                 OpKind::Send => self.send(op.input, op.peer),
                 OpKind::Recv => self.recv(op.output, op.peer),
                 OpKind::ReduceScatter if op.input_counts.is_some() => {
-                    for (root, range) in op.input_parts(self.size).enumerate() {
+                    for (root, range) in op.input_parts(self.connected.len()).enumerate() {
                         let mut reduce = Op::new(OpKind::Reduce, part(op.input, range), op.output);
                         (reduce.reduce, reduce.peer) = (op.reduce, root);
                         self.collective(&reduce);
@@ -195,7 +223,7 @@ impl<'a> Calls<'a> {
 
     /// A collective made of sends and receives. A rank's own part is a message to itself.
     unsafe fn by_messages(&mut self, op: &Op<'_>) {
-        let (size, root) = (self.size, op.peer);
+        let (size, root) = (self.connected.len(), op.peer);
         let takes_all = !op.kind.has_root() || root == self.rank;
         // SAFETY: the caller's promise. The parts lie within the buffers that are in use here.
         unsafe {

@@ -1,28 +1,38 @@
-//! The communicators: NCCL's for several ranks, and plain copies for one.
+//! A communicator of several ranks, and how a call gets onto the GPU.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use dist_core::backend::{Connect, Context, Derivation, Op};
-use dist_core::{Communicator, Error, Result};
+use dist_core::backend::{Connect, Context, Op};
+use dist_core::fork::lock;
+use dist_core::{Error, ErrorKind, Result};
 
-use crate::calls::{Calls, admit};
-use crate::cuda::{self, Gpu};
+use crate::cuda::Gpu;
+use crate::deterministic::{Resources, Staging};
+use crate::launch::Launch;
 use crate::library::Nccl;
-use crate::link::CommState;
-use crate::ordered::{Resources, Staging};
+use crate::order::Order;
 use crate::per_thread::{PER_THREAD, SideStreams};
-use crate::sys::Stream;
+use crate::state::CommState;
 use crate::watchdog::Watchdog;
-use crate::{derive, lock};
 
 #[derive(Debug)]
 pub(crate) struct NcclCommunicator {
     /// First, so that NCCL has ended before its side streams are destroyed.
     watchdog: Watchdog,
     /// Held from a call's start until it is on its stream: NCCL takes no other call meanwhile.
-    pub(crate) turn: Mutex<(Option<Staging>, SideStreams)>,
+    pub(crate) turn: Mutex<Turn>,
+}
+
+/// What only the call whose turn it is uses.
+#[derive(Debug)]
+pub(crate) struct Turn {
+    connected: Box<[Cell<bool>]>,
+    order: Option<Order>,
+    side_streams: SideStreams,
+    staging: Option<Staging>,
 }
 
 impl NcclCommunicator {
@@ -34,134 +44,92 @@ impl NcclCommunicator {
         staging: Option<(Staging, Resources)>,
     ) -> Result<Self> {
         let (staging, resources) = staging.unzip();
-        let watchdog = Watchdog::start(CommState::new(nccl, gpu, request), resources)?;
-        Ok(Self { turn: Mutex::new((staging, SideStreams::default())), watchdog })
+        let turn = Mutex::new(Turn {
+            connected: (0..request.members.len()).map(|it| Cell::new(it == request.rank)).collect(),
+            order: Order::new(gpu.ordinal)?,
+            side_streams: SideStreams::default(),
+            staging,
+        });
+        Ok(Self { watchdog: Watchdog::start(CommState::new(nccl, gpu, request), resources)?, turn })
     }
 
     #[inline]
-    pub(crate) fn link(&self) -> &CommState {
-        &self.watchdog.link
+    pub(crate) fn state(&self) -> &CommState {
+        &self.watchdog.state
     }
 
+    /// An error of kind `Unsupported` means that nothing was enqueued.
+    ///
     /// # Safety
-    /// As for [`Communicator::run`], and the ops have passed [`admit`].
+    /// As for `Communicator::run`, and the ops have passed [`admit`](crate::calls::admit).
     #[inline]
-    unsafe fn enqueue(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
-        let link = self.link();
-        let own = |error| link.own(error);
-        let _entered = link.gpu.enter().map_err(own)?;
-        let (staging, side_streams) = &mut *lock(&self.turn);
+    pub(crate) unsafe fn enqueue(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
+        let (state, deadlines) = (self.state(), &*self.watchdog.deadlines);
+        let _entered = state.gpu.enter()?;
+        let Turn { connected, order, side_streams, staging } = &mut *lock(&self.turn);
         let stream = ops[0].input.stream;
         // SAFETY: the caller vouches for the stream.
-        let capture = unsafe { link.gpu.capture_of(stream) }.map_err(own)?;
-        link.ledger.capturing.store(capture.is_some(), Ordering::Relaxed);
+        let capture = unsafe { state.gpu.capture_of(stream) }?;
+        deadlines.capturing.store(capture.is_some(), Ordering::Relaxed);
         if capture.is_some() {
+            admit_to_capture(ops, connected, state)?;
             // A graph that is replayed on a revoked communicator would wait for ever.
-            link.keep_for_shrink.store(false, Ordering::Relaxed);
+            state.keep_for_shrink.store(false, Ordering::Relaxed);
         }
-        let side = (stream == PER_THREAD).then(|| side_streams.fork(&link.gpu, capture));
-        let side = side.transpose().map_err(own)?;
+        let side = (stream == PER_THREAD).then(|| side_streams.fork(&state.gpu, capture));
+        let side = side.transpose()?;
         let stream = side.map_or(stream, |side| side.handle());
-        // SAFETY: the caller's promise, and a side stream follows the buffers' own.
-        let launched = unsafe { self.launch(ops, staging, stream, capture, context) };
+        let launch = Launch { state, deadlines, connected, stream, capture, context };
+        // SAFETY: the caller's promise, and it is our turn. The watchdog keeps the staging
+        // resources until `self` is dropped.
+        let launched = unsafe { launch_in_order(ops, launch, order, staging) };
         // After a failure too, since some of the work may be on its way.
-        launched.and(side.map_or(Ok(()), |side| side.join()).map_err(own))
+        launched.and(side.map_or(Ok(()), |side| side.join()))
     }
+}
 
-    /// # Safety
-    /// As for [`enqueue`](Self::enqueue), and the buffers may be used on `stream`.
-    #[inline]
-    unsafe fn launch(
-        &self,
-        ops: &[Op<'_>],
-        staging: &mut Option<Staging>,
-        stream: Stream,
-        capture: Option<u64>,
-        context: Context,
-    ) -> Result<()> {
-        let link = self.link();
-        let own = |error| link.own(error);
-        // All ranks must group collectives alike, but need not batch them alike. The rows of one
-        // all-gather are sure to be the same everywhere.
-        let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1;
-        for (ops, index) in ops.chunks(if as_one { ops.len() } else { 1 }).zip(0..) {
-            let context = Context::new(context.sequence + index, context.timeout);
-            let ordered = staging.as_mut().and_then(|it| Some((it.kernel_for(&ops[0])?, it)));
-            // SAFETY: the caller's promise. `issue` passes the link's communicator under its lock,
-            // and the watchdog keeps the staging resources until `self` is dropped.
-            unsafe {
-                match ordered {
-                    Some((kernel, it)) => {
-                        it.reduce(link, &ops[0], kernel, stream, capture, context)
-                    }
-                    None => link.issue(context.timeout, |comm| {
-                        Calls::group(link, comm, stream, |calls| {
-                            ops.iter().for_each(|op| calls.add(op))
-                        })
-                    }),
-                }?;
-                if capture.is_none() {
-                    link.ledger.track(ops, stream, context).map_err(own)?;
-                }
+/// # Safety
+/// As for [`Launch`] and [`Staging::reduce`].
+#[inline]
+unsafe fn launch_in_order(
+    ops: &[Op<'_>],
+    mut launch: Launch<'_>,
+    order: &mut Option<Order>,
+    staging: &mut Option<Staging>,
+) -> Result<()> {
+    let Launch { stream, capture, .. } = launch;
+    // All ranks must group collectives alike, but need not batch them alike. The rows of one
+    // all-gather are sure to be the same everywhere.
+    let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1;
+    // SAFETY: the caller's promise.
+    unsafe {
+        order.iter().try_for_each(|order| order.begin(stream, capture))?;
+        for ops in ops.chunks(if as_one { ops.len() } else { 1 }) {
+            match staging.as_mut().and_then(|it| Some((it.kernel_for(&ops[0])?, it))) {
+                Some((kernel, staging)) => staging.reduce(launch, &ops[0], kernel),
+                None => launch.group(|calls| ops.iter().for_each(|op| calls.add(op))),
+            }?;
+            if capture.is_none() {
+                let end = launch.track(ops)?;
+                order.iter().for_each(|order| order.end(stream, None, &end));
             }
+            launch.context.sequence += 1;
         }
-        Ok(())
+        order.as_mut().zip(capture).map_or(Ok(()), |(order, id)| order.end_captured(stream, id))
     }
 }
 
-// SAFETY: it refuses host buffers, and touches device buffers only through their stream. NCCL and
-// our kernels write nothing but outputs and the staging buffer.
-unsafe impl Communicator for NcclCommunicator {
-    unsafe fn run(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
-        ops.iter().try_for_each(admit)?;
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.enqueue(ops, context) }.map_err(|error| {
-            // Named here, since the watchdog may tell the peers before the group could name it.
-            let sequence = ops[0].kind.is_collective().then_some(context.sequence);
-            self.link().fail(error.with_call(ops[0].kind.name(), sequence))
-        })
-    }
-
-    fn abort(&self, cause: &Error) {
-        self.link().fail(cause.clone());
-    }
-
-    fn failure(&self) -> Option<Error> {
-        self.link().failure.get().cloned()
-    }
-
-    fn derive(
-        &self,
-        how: Derivation<'_>,
-        request: &Connect,
-    ) -> Result<Option<Box<dyn Communicator>>> {
-        match how {
-            Derivation::Split { colour } => derive::split(self, colour, request),
-            Derivation::Shrink { lost } => derive::shrink(self, lost, request),
-            _ => Ok(None),
-        }
-    }
-}
-
-/// A group of one rank, which needs none of NCCL's memory or threads.
-#[derive(Debug)]
-pub(crate) struct Alone(pub(crate) Gpu);
-
-// SAFETY: it refuses host buffers, and only enqueues copies from inputs to outputs.
-unsafe impl Communicator for Alone {
-    unsafe fn run(&self, ops: &[Op<'_>], _: Context) -> Result<()> {
-        ops.iter().try_for_each(admit)?;
-        let _entered = self.0.enter()?;
-        let mut copies =
-            ops.iter().filter(|op| op.input.ptr != op.output.ptr && op.input.count > 0);
-        // SAFETY: with one rank, every collective's output is as long as its input, and the
-        // caller vouches for both.
-        copies.try_for_each(|op| unsafe { cuda::copy(op.input, op.output) })
-    }
-
-    fn abort(&self, _: &Error) {}
-
-    fn failure(&self) -> Option<Error> {
-        None
-    }
+/// The empty messages that connect two ranks would become part of the graph. If the peer's were
+/// in another graph, a replay would take them for data.
+fn admit_to_capture(ops: &[Op<'_>], connected: &[Cell<bool>], state: &CommState) -> Result<()> {
+    let is_message =
+        |op: &&Op<'_>| !op.kind.is_collective() && op.input.count + op.output.count > 0;
+    let Some(first) = ops.iter().filter(is_message).find(|op| !connected[op.peer].get()) else {
+        return Ok(());
+    };
+    let message = format!(
+        "the first message to or from rank {} cannot be captured; run the call once beforehand",
+        state.members[first.peer]
+    );
+    Err(Error::new(ErrorKind::Unsupported, message))
 }

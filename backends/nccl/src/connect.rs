@@ -7,15 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use dist_core::backend::{Connect, disagreement};
+use dist_core::fork::lock;
 use dist_core::{Communicator, Device, Error, ErrorKind, Process, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::communicator::{Alone, NcclCommunicator};
+use crate::alone::Alone;
+use crate::communicator::NcclCommunicator;
 use crate::cuda::{Driver, Gpu, Shared};
+use crate::deterministic::{SLOT_ALIGNMENT, Staging};
 use crate::library::Nccl;
-use crate::link::{Handle, reword};
-use crate::lock;
-use crate::ordered::{SLOT_ALIGNMENT, Staging};
+use crate::state::{CommState, Handle};
 use crate::sys::{self, Comm, Config, UniqueId};
 
 const STAGING_BYTES: usize = 16 << 20;
@@ -38,26 +39,28 @@ pub(crate) fn connect(nccl: Result<Arc<Nccl>>, request: &Connect) -> Result<Box<
     }
     // A rank that cannot start still attends, so that all learn why.
     let prepared = found.and_then(|(nccl, gpu)| prepare(nccl, gpu, request));
-    let card = prepared.as_ref().map_err(Error::clone).and_then(|it| card(it, request));
-    let (_, id) = request.roll_call().run(card, |cards| {
-        check(cards)?;
-        let link = prepared.as_ref().map_err(Error::clone)?.link();
-        let _entered = link.gpu.enter()?;
-        Ok(vec![link.nccl.unique_id()?.0.to_vec(); link.size()])
+    let state = prepared.as_ref().map(NcclCommunicator::state).map_err(Error::clone);
+    let info = state.clone().and_then(|state| describe(state, request));
+    let (_, id) = request.roll_call().run(info, |infos| {
+        check(infos)?;
+        let state = state.clone()?;
+        let _entered = state.gpu.enter()?;
+        Ok(vec![state.nccl.unique_id()?.0.to_vec(); state.size()])
     })?;
     let id = id.try_into().map(UniqueId).map_err(|_| {
         Error::new(ErrorKind::Protocol, "the store holds an NCCL id of the wrong length")
     })?;
     let communicator = prepared?;
-    let link = communicator.link();
-    let _entered = link.gpu.enter()?;
-    let (size, rank) = (link.size() as c_int, link.rank as c_int);
+    let state = communicator.state();
+    let _entered = state.gpu.enter()?;
+    let (size, rank) = (state.size() as c_int, state.rank as c_int);
     let (mut comm, mut config) = (std::ptr::null_mut(), Config::NON_BLOCKING);
     // SAFETY: NCCL writes the handle and copies the configuration before it returns.
-    let code =
-        unsafe { (link.nccl.table.ncclCommInitRankConfig)(&mut comm, size, id, rank, &mut config) };
+    let code = unsafe {
+        (state.nccl.table.ncclCommInitRankConfig)(&mut comm, size, id, rank, &mut config)
+    };
     if !matches!(code, sys::SUCCESS | sys::IN_PROGRESS) {
-        link.fail(link.explain(code));
+        state.fail(state.explain(code));
     }
     adopt(communicator, comm, request).map(|it| Box::new(it) as _)
 }
@@ -86,13 +89,14 @@ pub(crate) fn adopt(
     comm: Comm,
     request: &Connect,
 ) -> Result<NcclCommunicator> {
-    let link = communicator.link();
+    let state = communicator.state();
     if !comm.is_null() {
-        *lock(&link.handle) = Handle::Live(Shared(comm));
+        *lock(&state.handle) = Handle::Live(Shared(comm));
     }
-    link.settle(request.options.timeout, "connect")?;
+    let timeout = request.options.timeout;
+    state.settle(timeout, || state.overdue("connect", timeout, None))?;
     // With two ranks, one that is left needs no NCCL.
-    link.keep_for_shrink.store(link.nccl.can_shrink() && link.size() > 2, Ordering::Relaxed);
+    state.keep_for_shrink.store(state.nccl.can_shrink() && state.size() > 2, Ordering::Relaxed);
     Ok(communicator)
 }
 
@@ -115,36 +119,37 @@ fn staging_bytes(request: &Connect) -> Result<Option<usize>> {
     }
 }
 
-fn card(communicator: &NcclCommunicator, request: &Connect) -> Result<GpuInfo> {
-    let link = communicator.link();
+fn describe(state: &CommState, request: &Connect) -> Result<GpuInfo> {
     let settings = match staging_bytes(request)? {
-        Some(bytes) => format!("NCCL {}, nccl.staging_bytes {bytes}", link.nccl.version),
-        None => format!("NCCL {}", link.nccl.version),
+        Some(bytes) => format!("NCCL {}, nccl.staging_bytes {bytes}", state.nccl.version),
+        None => format!("NCCL {}", state.nccl.version),
     };
-    let Gpu { ordinal, uuid, .. } = link.gpu;
+    let Gpu { ordinal, uuid, .. } = state.gpu;
     Ok(GpuInfo { settings, ordinal, uuid, host_id: std::env::var("NCCL_HOSTID").ok() })
 }
 
-fn check(cards: Vec<(Process, Result<GpuInfo>)>) -> Result<()> {
-    let ready = cards.into_iter().map(|(process, card)| match card {
-        Ok(card) => Ok((process, card)),
-        Err(error) => {
-            Err(reword(&error, format!("{process}: {}", error.message())).with_peer(process.rank))
+fn check(infos: Vec<(Process, Result<GpuInfo>)>) -> Result<()> {
+    let ready = infos.into_iter().map(|(process, info)| match info {
+        Ok(info) => Ok((process, info)),
+        Err(cause) => {
+            let message = format!("{process} cannot join: {}", cause.message());
+            let error = Error::new(cause.kind(), message).with_peer(process.rank);
+            Err(cause.vendor_code().into_iter().fold(error, Error::with_vendor_code))
         }
     });
-    let cards = ready.collect::<Result<Vec<_>>>()?;
+    let infos = ready.collect::<Result<Vec<_>>>()?;
     let mut users = HashMap::new();
-    for (process, card) in &cards {
-        if let Some(rival) = users.insert((card.uuid, &card.host_id), process) {
+    for (process, info) in &infos {
+        if let Some(rival) = users.insert((info.uuid, &info.host_id), process) {
             let message = format!(
                 "{rival} and {process} use the same GPU, which NCCL does not allow\n  it is \
                  cuda:{} of rank {}, with UUID {:032x}\n  give each rank its own: start no more \
                  ranks on a node than it has GPUs, and check CUDA_VISIBLE_DEVICES",
-                card.ordinal, process.rank, card.uuid
+                info.ordinal, process.rank, info.uuid
             );
             return Err(Error::new(ErrorKind::Config, message).with_peer(process.rank));
         }
     }
-    let settings = cards.iter().map(|(process, card)| (process.rank, &card.settings));
+    let settings = infos.iter().map(|(process, info)| (process.rank, &info.settings));
     disagreement("NCCL configuration", settings).map_or(Ok(()), Err)
 }

@@ -8,10 +8,12 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use dist_core::{Error, ErrorKind, Result};
+use libloading::Library;
 
 use crate::sys::{self, Code, Table, UniqueId};
 
 const NAME: &str = "libnccl.so.2";
+const FIRST_WITH_REVOKE: Version = Version(22807);
 const PYTHON_PATIENCE: Duration = Duration::from_secs(30);
 
 /// An NCCL version code.
@@ -38,9 +40,13 @@ impl Nccl {
     /// Loads the library that `setting` names, or else the first usable one of the loader's and
     /// Python's.
     pub(crate) fn find(setting: Option<&str>) -> Result<Self> {
-        let mut tried = String::new();
+        let (mut tried, mut passed_over) = (String::new(), None);
         let mut attempt = |source: &str, path: Result<PathBuf, String>| {
-            let loaded = path.and_then(|path| Self::load(&path));
+            let loaded = path.and_then(|path| {
+                // SAFETY: this runs the library's initialisers; the user chose it, as with linking.
+                let library = unsafe { Library::new(&path) }.map_err(|why| why.to_string())?;
+                Self::bind(library, path).inspect_err(|why| passed_over = Some(why.clone()))
+            });
             loaded.map_err(|why| write!(tried, "\n  {source}: {why}")).ok()
         };
         let found = match setting.map(Path::new) {
@@ -50,44 +56,50 @@ impl Nccl {
                 attempt("pip's wheel", in_python_path(Path::new("nvidia/nccl/lib").join(NAME)))
             }),
         };
-        found.ok_or_else(|| {
+        let found = found.ok_or_else(|| {
             let message = format!(
-                "cannot load NCCL{tried}\n  install it with `pip install nvidia-nccl-cu13` \
+                "cannot load NCCL{tried}\n  install it with `pip install -U nvidia-nccl-cu13` \
                  (-cu12 for a CUDA 12 driver), or set DIST_NCCL_LIBRARY to the path of {NAME}"
             );
             Error::new(ErrorKind::Unavailable, message)
-        })
+        })?;
+        if let Some(why) = passed_over {
+            dist_core::log::warn!(
+                "passed over the NCCL on the loader's path ({why}) for {}; set DIST_NCCL_LIBRARY \
+                 to choose one yourself",
+                found.path.display()
+            );
+        }
+        Ok(found)
     }
 
-    pub(crate) fn load(path: &Path) -> Result<Self, String> {
-        // SAFETY: loading runs the library's initialisers; the user chose it, as with linking.
-        let library = unsafe { libloading::Library::new(path) }.map_err(|why| why.to_string())?;
-        let library: &'static _ = Box::leak(Box::new(library));
+    /// A library of the wrong version is unloaded, so that nothing else finds it by its name.
+    fn bind(library: Library, path: PathBuf) -> Result<Self, String> {
         let shown = path.display();
         // The version comes first, since an old library also lacks functions.
-        let mut version = Version(0);
-        // SAFETY: this is the function's type, and it writes one integer.
-        unsafe {
-            let get = library.get::<unsafe extern "C" fn(*mut c_int) -> Code>(b"ncclGetVersion");
-            get.map_err(|_| format!("{shown} is not NCCL: it has no ncclGetVersion"))?(
-                &mut version.0,
-            )
-        };
+        let version = version_of(&library)
+            .ok_or_else(|| format!("{shown} is not NCCL: it has no ncclGetVersion"))?;
         if version < Version(sys::OLDEST) {
             let oldest = Version(sys::OLDEST);
             return Err(format!("{shown} is NCCL {version}, but {oldest} or later is needed"));
         }
+        // NCCL calls its own functions by name, and the loader would give it the program's copy.
+        let program = libloading::os::unix::Library::this().into();
+        if let Some(linked) = version_of(&program).filter(|&linked| linked != version) {
+            return Err(format!(
+                "{shown} is NCCL {version}, but the program is linked with NCCL {linked}, and the \
+                 two would mix; put the one to use first in LD_LIBRARY_PATH"
+            ));
+        }
         // SAFETY: the library says that it is NCCL.
-        let table = unsafe { Table::resolve(library) }
+        let table = unsafe { Table::resolve(Box::leak(Box::new(library))) }
             .map_err(|function| format!("{shown} is NCCL {version} but has no {function}"))?;
-        Ok(Self { table, version, path: path.into() })
+        Ok(Self { table, version, path })
     }
 
     /// Whether a communicator can be stopped and then shrunk. Aborting one frees it.
     pub(crate) fn can_shrink(&self) -> bool {
-        self.version >= Version(22800)
-            && self.table.ncclCommRevoke.is_some()
-            && self.table.ncclCommShrink.is_some()
+        self.version >= FIRST_WITH_REVOKE && self.table.ncclCommRevoke.is_some()
     }
 
     pub(crate) fn unique_id(&self) -> Result<UniqueId> {
@@ -117,6 +129,16 @@ impl Nccl {
             last => format!("NCCL error {code}: {meaning}\n  NCCL's last message: {last}"),
         }
     }
+}
+
+fn version_of(library: &Library) -> Option<Version> {
+    let mut version = Version(0);
+    // SAFETY: this is the function's type, and it writes one integer.
+    unsafe {
+        let get = library.get::<unsafe extern "C" fn(*mut c_int) -> Code>(b"ncclGetVersion");
+        get.ok()?(&mut version.0)
+    };
+    Some(version)
 }
 
 /// Where `file` is among the packages of the `python3` on `PATH`.

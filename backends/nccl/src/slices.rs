@@ -6,7 +6,7 @@ use dist_core::backend::RawBuf;
 use dist_core::{Buf, BufMut, Device, Element, Error, ErrorKind, Group, Result};
 
 use crate::cuda;
-use crate::link::poll;
+use crate::poll::poll;
 
 /// Device memory that calls may read; `&Input` converts to a [`Buf`]. See [`input`].
 #[derive(Debug)]

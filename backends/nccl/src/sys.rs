@@ -50,15 +50,16 @@ constants! {
     REVOKE_DEFAULT = 0, "NCCL_REVOKE_DEFAULT";
 }
 
-/// The oldest NCCL that works, as a version code.
-pub(crate) const OLDEST: c_int = 21800;
+/// The oldest NCCL that works, as a version code. Earlier ones keep a non-blocking call in storage
+/// of the calling thread, which its next call on another communicator overwrites.
+pub(crate) const OLDEST: c_int = 22700;
 
 /// `ncclUniqueId`
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct UniqueId(pub(crate) [u8; 128]);
 
-/// `ncclConfig_t` as of 2.18. A newer library copies `size` bytes over its own defaults.
+/// `ncclConfig_t` as of 2.27. A newer library copies `size` bytes over its own defaults.
 #[repr(C)]
 pub(crate) struct Config {
     pub(crate) size: usize,
@@ -70,8 +71,12 @@ pub(crate) struct Config {
     pub(crate) maxCTAs: c_int,
     pub(crate) netName: *const c_char,
     pub(crate) splitShare: c_int,
-    /// Padding in 2.18 and a field since, so newer libraries read it.
     pub(crate) trafficClass: c_int,
+    pub(crate) commName: *const c_char,
+    pub(crate) collnetEnable: c_int,
+    pub(crate) CTAPolicy: c_int,
+    pub(crate) shrinkShare: c_int,
+    pub(crate) nvlsCTAs: c_int,
 }
 
 impl Config {
@@ -86,6 +91,11 @@ impl Config {
         netName: std::ptr::null(),
         splitShare: UNSET,
         trafficClass: UNSET,
+        commName: std::ptr::null(),
+        collnetEnable: UNSET,
+        CTAPolicy: UNSET,
+        shrinkShare: UNSET,
+        nvlsCTAs: UNSET,
     };
 }
 
@@ -136,6 +146,7 @@ table! {
     fn ncclGetUniqueId(*mut UniqueId) -> Code;
     fn ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Code;
     fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config) -> Code;
+    fn ncclCommShrink(Comm, *mut c_int, c_int, *mut Comm, *mut Config, c_int) -> Code;
     fn ncclCommGetAsyncError(Comm, *mut Code) -> Code;
     fn ncclCommFinalize(Comm) -> Code;
     fn ncclCommDestroy(Comm) -> Code;
@@ -150,5 +161,4 @@ table! {
     fn ncclSend(In, usize, DataType, c_int, Comm, Stream) -> Code;
     fn ncclRecv(Out, usize, DataType, c_int, Comm, Stream) -> Code;
     newer fn ncclCommRevoke(Comm, c_int) -> Code;
-    newer fn ncclCommShrink(Comm, *mut c_int, c_int, *mut Comm, *mut Config, c_int) -> Code;
 }

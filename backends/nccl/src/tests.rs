@@ -68,14 +68,15 @@ fn beliefs() -> Vec<String> {
     }
     for (field, offset, size) in fields!(
         size magic version blocking cgaClusterSize minCTAs maxCTAs netName splitShare trafficClass
+        commName collnetEnable CTAPolicy shrinkShare nvlsCTAs
     ) {
         beliefs.push(format!("offsetof(ncclConfig_t, {field}) == {offset}"));
         beliefs.push(format!("sizeof(((ncclConfig_t*)0)->{field}) == {size}"));
     }
     // Our size must end at a field's end, or NCCL would copy padding into the next one.
-    beliefs.push(format!("offsetof(ncclConfig_t, commName) == {}", config.size));
+    beliefs.push(format!("offsetof(ncclConfig_t, nChannelsPerNetPeer) == {}", config.size));
     beliefs.push(format!("NCCL_API_MAGIC == {}", config.magic));
-    beliefs.push(format!("NCCL_VERSION(2, 18, 0) == {}", config.version));
+    beliefs.push(format!("NCCL_VERSION(2, 27, 0) == {}", config.version));
     beliefs.push(format!("sizeof(ncclUniqueId) == {}", size_of::<UniqueId>()));
     beliefs.push(format!("_Alignof(ncclUniqueId) == {}", align_of::<UniqueId>()));
     let enums = ["ncclResult_t", "ncclDataType_t", "ncclRedOp_t"];
@@ -119,8 +120,8 @@ fn our_declarations_match_the_header() {
 #[test]
 fn the_wheel_has_every_function_and_the_version_of_its_header() {
     let library = from_wheel!("nvidia-nccl-cu13", "nvidia/nccl/lib/libnccl.so.2");
-    let nccl = Nccl::load(&library).unwrap();
-    assert!(nccl.can_shrink(), "{} lacks revoke or shrink", nccl.version);
+    let nccl = Nccl::find(library.to_str()).unwrap();
+    assert!(nccl.can_shrink(), "{} cannot revoke", nccl.version);
     let header = library.with_file_name("../include/nccl.h");
     let spelled = nccl.version.to_string().replace('.', ", ");
     let same = [nccl.version.0.to_string(), format!("NCCL_VERSION({spelled})")];

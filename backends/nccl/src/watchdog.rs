@@ -11,12 +11,14 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use dist_core::fork::lock;
 use dist_core::{Error, Result};
 
-use crate::deadlines::Outstanding;
-use crate::link::{CommState, Handle, poll};
+use crate::cuda;
+use crate::deadlines::{Deadlines, Outstanding};
+use crate::poll::poll;
+use crate::state::{CommState, Handle};
 use crate::sys::{self, Comm};
-use crate::{cuda, lock};
 
 const TICK: Duration = Duration::from_millis(20);
 /// Ample time for the watchdog to notice a missed deadline.
@@ -29,125 +31,139 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 /// How long dropping a communicator waits for the teardown, which then goes on by itself.
 const DROP_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Closes the link when dropped.
+/// Closes the communicator when dropped.
 #[derive(Debug)]
 pub(crate) struct Watchdog {
-    pub(crate) link: Arc<CommState>,
+    pub(crate) state: Arc<CommState>,
+    pub(crate) deadlines: Arc<Deadlines>,
     ended: Mutex<Receiver<()>>,
 }
 
 impl Watchdog {
-    /// Watches `link`, and drops `resources` once it is closed and its work is over.
-    pub(crate) fn start(link: CommState, resources: impl Send + 'static) -> Result<Self> {
-        let link = Arc::new(link);
+    /// Watches `state`, and drops `resources` once it is closed and its work is over.
+    pub(crate) fn start(state: CommState, resources: impl Send + 'static) -> Result<Self> {
+        let (state, deadlines) = (Arc::new(state), Arc::new(Deadlines::default()));
         let (running, ended) = mpsc::channel();
-        let watched = Arc::clone(&link);
+        let (watched, tracked) = (Arc::clone(&state), Arc::clone(&deadlines));
         let body = move || {
             cuda::stay_out_of_captures();
             let _entered = watched.gpu.enter().map_err(|error| watched.fail(error));
-            watch(&watched);
-            drop((resources, watched, running));
+            watch(&watched, &tracked);
+            drop((resources, watched, tracked, running));
         };
         let thread = thread::Builder::new().name("dist-nccl".into()).spawn(body);
         let thread = thread.map_err(|cause| Error::io("start NCCL's watchdog", cause))?;
-        link.watchdog.get_or_init(|| thread.thread().clone());
-        Ok(Self { link, ended: Mutex::new(ended) })
+        state.watchdog.get_or_init(|| thread.thread().clone());
+        Ok(Self { state, deadlines, ended: Mutex::new(ended) })
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        self.link.close();
+        self.state.close();
         // A process that exits in the middle of NCCL's teardown can crash.
         let _ = lock(&self.ended).recv_timeout(DROP_PATIENCE);
     }
 }
 
-fn watch(link: &CommState) {
-    let mut outstanding = Outstanding::default();
+fn watch(state: &CommState, deadlines: &Deadlines) {
+    let mut outstanding = Outstanding::new(deadlines);
     let failure = loop {
         // Read first: no call is enqueued once it is set, so the check below sees them all.
-        let closing = link.closing.load(Ordering::Acquire);
+        let closing = state.closing.load(Ordering::Acquire);
         if closing {
-            link.ledger.capturing.store(false, Ordering::Relaxed);
+            deadlines.capturing.store(false, Ordering::Relaxed);
         }
-        match check(link, &mut outstanding) {
-            Err(error) => break link.fail(error),
-            Ok(()) if closing && outstanding.is_empty() => return destroy(link),
+        match check(state, &mut outstanding) {
+            Err(error) => break state.fail(error),
+            Ok(()) if closing && outstanding.is_empty() => return destroy(state),
             Ok(()) => thread::park_timeout(TICK),
         }
     };
-    if link.closing.load(Ordering::Acquire) && !outstanding.is_empty() {
+    if state.closing.load(Ordering::Acquire) && !outstanding.is_empty() {
         dist_core::log::warn!("a call was still enqueued when its group was dropped: {failure}");
     }
-    link.host.report(&failure);
+    state.host.report(&failure);
     thread::sleep(NOTICE);
-    if !revoke(link, &mut outstanding) {
-        abort(link);
+    if !revoke(state, &mut outstanding) {
+        abort(state);
     }
-    link.stopped.store(true, Ordering::Release);
-    while !link.closing.load(Ordering::Acquire) {
+    state.stopped.store(true, Ordering::Release);
+    while !state.closing.load(Ordering::Acquire) {
         thread::park();
     }
-    abort(link);
+    abort(state);
 }
 
-fn check(link: &CommState, outstanding: &mut Outstanding) -> Result<()> {
-    if let Some(failure) = link.failure.get().cloned().or_else(|| link.host.get()) {
+fn check(state: &CommState, outstanding: &mut Outstanding<'_>) -> Result<()> {
+    if let Some(failure) = state.failure.get().cloned().or_else(|| state.host.get()) {
         return Err(failure);
     }
     // A caller that holds the lock is polling too.
-    let state = link.handle.try_lock().map(|handle| match *handle {
+    let status = state.handle.try_lock().map(|handle| match *handle {
         // SAFETY: it is live, and we hold the lock.
-        Handle::Live(comm) => unsafe { link.state(comm.0) },
+        Handle::Live(comm) => unsafe { state.status(comm.0) },
         _ => sys::SUCCESS,
     });
-    match state.unwrap_or(sys::IN_PROGRESS) {
-        sys::SUCCESS | sys::IN_PROGRESS => outstanding.check(link),
-        code => Err(link.explain(code)),
+    match status.unwrap_or(sys::IN_PROGRESS) {
+        sys::SUCCESS | sys::IN_PROGRESS => outstanding.check(state),
+        code => Err(state.explain(code)),
     }
 }
 
 /// Stops the kernels but keeps the communicator, for a shrink. Says whether that worked.
-fn revoke(link: &CommState, outstanding: &mut Outstanding) -> bool {
+fn revoke(state: &CommState, outstanding: &mut Outstanding<'_>) -> bool {
     let wanted =
-        link.keep_for_shrink.load(Ordering::Relaxed) && !link.closing.load(Ordering::Acquire);
-    let (Some(revoke), true) = (link.nccl.table.ncclCommRevoke, wanted) else { return false };
+        state.keep_for_shrink.load(Ordering::Relaxed) && !state.closing.load(Ordering::Acquire);
+    let (Some(revoke), true) = (state.nccl.table.ncclCommRevoke, wanted) else { return false };
     // After this lock, callers see the failure and leave the communicator to this thread.
-    let Handle::Live(comm) = *lock(&link.handle) else { return false };
+    let Handle::Live(comm) = *lock(&state.handle) else { return false };
+    // Only a status of success releases NCCL's record of the last call. Otherwise revoking frees
+    // that record, and goes on to use it.
     // SAFETY: it is live, and ours alone.
-    let stopped = unsafe { succeeds(link, comm.0, revoke(comm.0, sys::REVOKE_DEFAULT)) }
-        && outstanding.drains(link, PATIENCE)
+    let stopped = unsafe { state.status(comm.0) == sys::SUCCESS && succeeds(state, comm.0, revoke(comm.0, sys::REVOKE_DEFAULT)) }
+        && outstanding.drains(PATIENCE)
         // A caller may have begun to capture just before the failure.
-        && link.keep_for_shrink.load(Ordering::Relaxed);
+        && state.keep_for_shrink.load(Ordering::Relaxed);
     if stopped {
-        *lock(&link.handle) = Handle::Revoked(comm);
+        // Before a shrink can put its own child there.
+        abort_child(state);
+        *lock(&state.handle) = Handle::Revoked(comm);
     }
     stopped
 }
 
-fn abort(link: &CommState) {
-    if let Some(comm) = take(link) {
+fn abort(state: &CommState) {
+    if let Some(comm) = take(state) {
         // SAFETY: nobody else has the communicator any more.
-        unsafe { (link.nccl.table.ncclCommAbort)(comm) };
+        unsafe { (state.nccl.table.ncclCommAbort)(comm) };
+    }
+    abort_child(state);
+}
+
+/// Frees what a split or shrink made after its caller had given up. The parent must be stopped.
+fn abort_child(state: &CommState) {
+    if let Some(child) = state.take_child() {
+        // SAFETY: NCCL's thread is done with it, and nobody else has it.
+        unsafe { (state.nccl.table.ncclCommAbort)(child) };
     }
 }
 
 /// Flushes first, since a send can be done on this GPU and still on its way to the peer.
-fn destroy(link: &CommState) {
-    let Some(comm) = take(link) else { return };
-    let table = &link.nccl.table;
+fn destroy(state: &CommState) {
+    let Some(comm) = take(state) else { return };
+    let table = &state.nccl.table;
     // SAFETY: nobody else has the communicator any more, and it is freed once.
     unsafe {
-        match succeeds(link, comm, (table.ncclCommFinalize)(comm)) {
+        match succeeds(state, comm, (table.ncclCommFinalize)(comm)) {
             true => (table.ncclCommDestroy)(comm),
             false => (table.ncclCommAbort)(comm),
         }
     };
 }
 
-fn take(link: &CommState) -> Option<Comm> {
-    match std::mem::replace(&mut *lock(&link.handle), Handle::None) {
+fn take(state: &CommState) -> Option<Comm> {
+    match std::mem::replace(&mut *lock(&state.handle), Handle::None) {
         Handle::Live(comm) | Handle::Revoked(comm) => Some(comm.0),
         Handle::None => None,
     }
@@ -157,8 +173,8 @@ fn take(link: &CommState) -> Option<Comm> {
 ///
 /// # Safety
 /// `comm` must be this thread's alone.
-unsafe fn succeeds(link: &CommState, comm: Comm, code: sys::Code) -> bool {
+unsafe fn succeeds(state: &CommState, comm: Comm, code: sys::Code) -> bool {
     // SAFETY: the caller's promise.
-    let ended = || Some(unsafe { link.state(comm) }).filter(|&state| state != sys::IN_PROGRESS);
+    let ended = || Some(unsafe { state.status(comm) }).filter(|&status| status != sys::IN_PROGRESS);
     matches!(code, sys::SUCCESS | sys::IN_PROGRESS) && poll(PATIENCE, ended) == Some(sys::SUCCESS)
 }

@@ -9,7 +9,10 @@ use dist_core::{ErrorKind, Group, GroupOptions, ReduceOp};
 use dist_nccl::cudarc::driver::{CudaSlice, CudaStream, sys};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::{Outcome, machine, overhead, suite};
+use crate::{Outcome, machine, overhead, scenarios, streams, suite};
+
+/// Time for two ranks to connect.
+const CONNECTING: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Check {
@@ -21,6 +24,18 @@ pub(crate) enum Check {
     Graph,
     /// The same in deterministic mode
     DeterministicGraph,
+    /// Calls on the per-thread default stream, at once and captured
+    PerThreadStream,
+    /// Two groups on two streams keep the order of their calls, at once and captured
+    Order,
+    /// First messages between ranks, batched on one side only
+    FirstMessages,
+    /// Two ranks that both send first
+    CrossedSends,
+    /// One of two groups fails while NCCL is in a call, and the other goes on
+    FailureInFlight,
+    /// A split in which one colour fails before it gets to NCCL
+    FailedSplit,
     /// A rank that never makes its call
     Deadline,
     /// A rank that is killed while the others' kernels wait for it
@@ -53,7 +68,13 @@ impl Check {
 
     /// A sum of two has only one order, and one survivor needs no NCCL.
     pub(crate) fn ranks(self, usual: usize) -> usize {
-        if matches!(self, Self::Deterministic | Self::Shrink) { usual.max(3) } else { usual }
+        match self {
+            Self::Deterministic | Self::Shrink | Self::FailureInFlight => usual.max(3),
+            // NCCL connects ranks that are opposite each other in its ring in another way.
+            Self::FirstMessages | Self::FailedSplit => usual.max(4) / 2 * 2,
+            Self::CrossedSends => 2,
+            _ => usual,
+        }
     }
 
     pub(crate) fn kills_last_rank(self) -> bool {
@@ -74,7 +95,22 @@ impl Check {
                 note(group, format_args!("{calls} calls match the reference"));
                 Ok(())
             }
-            Self::Graph | Self::DeterministicGraph => graph(group),
+            Self::Graph | Self::DeterministicGraph => Sum::warm(group)?.replay(group),
+            Self::PerThreadStream => streams::per_thread(group),
+            Self::Order => streams::order(group),
+            Self::FirstMessages => {
+                scenarios::one_sided_batches(group)?;
+                Ok(scenarios::one_sided_batches(&group.split("again", 0, 0)?)?)
+            }
+            Self::CrossedSends => Ok(scenarios::crossed_sends(&group.with_timeout(CONNECTING))?),
+            Self::FailureInFlight => {
+                note(group, scenarios::failure_in_flight(group, Duration::from_secs(1))?);
+                Ok(())
+            }
+            Self::FailedSplit => {
+                note(group, scenarios::failed_colour(group)?);
+                Ok(())
+            }
             Self::Deadline => deadline(group),
             Self::KilledPeer | Self::Shrink => killed_peer(group),
             Self::Nvml => machine::nvml(group),
@@ -85,18 +121,18 @@ impl Check {
 }
 
 /// A buffer to sum, on a stream of its own.
-struct Sum {
-    stream: Arc<CudaStream>,
-    data: CudaSlice<f32>,
+pub(crate) struct Sum {
+    pub(crate) stream: Arc<CudaStream>,
+    pub(crate) data: CudaSlice<f32>,
 }
 
 impl Sum {
     const LEN: usize = 4096;
 
     /// It has run once, so NCCL has connected and later calls wait on the GPU.
-    fn warm(group: &Group) -> Outcome<Self> {
+    pub(crate) fn warm(group: &Group) -> Outcome<Self> {
         let stream = suite::stream_for(group)?;
-        // SAFETY: there is one stream. cudarc's events could not enter a capture.
+        // SAFETY: the checks order their streams themselves. cudarc's events could not enter a capture.
         unsafe { stream.context().disable_event_tracking() };
         let mut sum = Self { data: stream.alloc_zeros(Self::LEN)?, stream };
         sum.fill(group, 1.0)?;
@@ -105,17 +141,17 @@ impl Sum {
         Ok(sum)
     }
 
-    fn fill(&mut self, group: &Group, scale: f32) -> Outcome {
+    pub(crate) fn fill(&mut self, group: &Group, scale: f32) -> Outcome {
         let values: Vec<_> = (0..Self::LEN).map(|at| scale * (at + group.rank()) as f32).collect();
         self.stream.memcpy_htod(&values, &mut self.data)?;
         Ok(self.stream.synchronize()?)
     }
 
-    fn enqueue(&mut self, group: &Group) -> dist_core::Result<()> {
+    pub(crate) fn enqueue(&mut self, group: &Group) -> dist_core::Result<()> {
         group.all_reduce(&mut dist_nccl::output(&mut self.data, &self.stream)?, ReduceOp::Sum)
     }
 
-    fn verify(&self, group: &Group, scale: f32) -> Outcome {
+    pub(crate) fn verify(&self, group: &Group, scale: f32) -> Outcome {
         dist_nccl::wait(group, &self.stream)?;
         let found = self.stream.clone_dtoh(&self.data)?;
         self.stream.synchronize()?;
@@ -126,27 +162,27 @@ impl Sum {
         }
     }
 
+    /// Captures the sum, and replays it on three inputs.
+    pub(crate) fn replay(&mut self, group: &Group) -> Outcome {
+        self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+        // Time for the watchdog to disturb the capture, if it would.
+        std::thread::sleep(Duration::from_millis(100));
+        self.enqueue(group)?;
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0))?.ok_or("no graph")?;
+        for scale in [2.0, 3.0, 4.0] {
+            self.fill(group, scale)?;
+            graph.launch()?;
+            self.verify(group, scale)?;
+        }
+        Ok(())
+    }
+
     /// Waits in CUDA, so that only the watchdog can end the wait, and returns the failure.
     fn fail(&mut self, group: &Group) -> Outcome<dist_core::Error> {
         let enqueued = self.enqueue(group);
         self.stream.synchronize()?;
         Ok(enqueued.err().or(group.failure()).ok_or("the stream went on with no failure")?)
     }
-}
-
-fn graph(group: &Group) -> Outcome {
-    let mut sum = Sum::warm(group)?;
-    sum.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    // Time for the watchdog to disturb the capture, if it would.
-    std::thread::sleep(Duration::from_millis(100));
-    sum.enqueue(group)?;
-    let graph = sum.stream.end_capture(sys::CUgraphInstantiate_flags(0))?.ok_or("no graph")?;
-    for scale in [2.0, 3.0, 4.0] {
-        sum.fill(group, scale)?;
-        graph.launch()?;
-        sum.verify(group, scale)?;
-    }
-    Ok(())
 }
 
 fn deadline(group: &Group) -> Outcome {

@@ -6,6 +6,9 @@ mod checks;
 mod machine;
 mod overhead;
 mod ranks;
+#[path = "../../tests/nccl/scenarios.rs"]
+mod scenarios;
+mod streams;
 #[path = "../../tests/nccl/suite.rs"]
 mod suite;
 

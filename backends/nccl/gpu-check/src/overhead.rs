@@ -7,7 +7,8 @@ mod sys;
 
 use std::time::Instant;
 
-use dist_core::{Group, ReduceOp};
+use dist_core::{Backend, Group, ReduceOp};
+use dist_nccl::NcclBackend;
 use dist_nccl::cudarc::driver::DevicePtr;
 
 use self::sys::{Code, Comm, Config, Table, UniqueId};
@@ -59,16 +60,13 @@ impl Drop for Bare<'_> {
     }
 }
 
-/// The library that the backend has loaded: the loader knows it by this name from then on.
+/// The library that the backend has chosen, which need not be the loader's.
 fn loaded_table(group: &Group) -> Outcome<Table> {
-    let setting = group
-        .options()
-        .params
-        .get("nccl.library")
-        .filter(|it| std::fs::metadata(it).is_ok_and(|it| it.is_file()));
+    let found = NcclBackend::new().probe(group.options())?;
+    let path = found.split_once(" (").and_then(|(_, rest)| rest.rsplit_once("), "));
     // SAFETY: it is NCCL, and loaded already.
     unsafe {
-        let library = libloading::Library::new(setting.map_or("libnccl.so.2", String::as_str))?;
+        let library = libloading::Library::new(path.ok_or("the backend names no library")?.0)?;
         Ok(Table::resolve(Box::leak(Box::new(library)))?)
     }
 }

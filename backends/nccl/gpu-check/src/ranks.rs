@@ -13,6 +13,7 @@ use dist_store::FileStore;
 use rustix::process::Signal;
 
 use crate::checks::Check;
+use crate::scenarios::FailingHost;
 use crate::{Cli, Outcome};
 
 struct Rank(Child);
@@ -67,11 +68,15 @@ pub(crate) fn be(cli: &Cli, rank: usize) -> Outcome {
         return Err("a rank runs one check".into());
     };
     let mut options = cli.options();
-    NcclBackend::new().probe(&options)?;
+    let nccl = Arc::new(NcclBackend::new());
+    nccl.probe(&options)?;
     options.device = Device::Cuda(rank as u32 % CudaContext::device_count()? as u32);
     check.adjust(&mut options);
     let store = Arc::new(FileStore::open(store, options.timeout)?);
-    let backends =
-        Backends::new(Arc::new(CpuBackend::new())).with_device(Arc::new(NcclBackend::new()));
+    let host: Arc<dyn Backend> = match check {
+        Check::FailedSplit => Arc::new(FailingHost),
+        _ => Arc::new(CpuBackend::new()),
+    };
+    let backends = Backends::new(host).with_device(nccl);
     check.run(&Group::connect(backends, store, rank, size.into(), options)?)
 }

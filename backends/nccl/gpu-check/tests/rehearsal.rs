@@ -1,7 +1,10 @@
 //! Runs `gpu-check` on the stand-in, so that its own faults do not wait for a GPU to be found.
 #![cfg(target_os = "linux")]
 
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+
+use dist_nccl_stand_in::install;
 
 fn run(gpus: Option<&str>, arguments: &[&str]) -> (Option<i32>, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-check"));
@@ -10,7 +13,11 @@ fn run(gpus: Option<&str>, arguments: &[&str]) -> (Option<i32>, String) {
         command.env("LD_PRELOAD", &stand_in).env("DIST_NCCL_LIBRARY", stand_in);
         command.env("STAND_IN_GPUS", gpus);
     }
-    let output = command.args(arguments).output().unwrap();
+    finish(command.args(arguments))
+}
+
+fn finish(command: &mut Command) -> (Option<i32>, String) {
+    let output = command.output().unwrap();
     (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
@@ -34,6 +41,40 @@ fn the_checks_of_calls_pass_with_processes_that_share_one_gpu() {
 fn a_killed_or_idle_process_is_named_and_survivors_go_on() {
     let parts = ["waiting for rank 1", "after the kill: rank 1", "after the kill: rank 2"];
     assert_ends(run(Some("2"), &["--only", "deadline,killed-peer,shrink"]), 0, &parts);
+}
+
+#[test]
+fn the_checks_of_streams_and_first_messages_pass() {
+    let checks = "per-thread-stream,order,first-messages,crossed-sends";
+    assert_ends(run(Some("4"), &["--only", checks, "--ranks", "2"]), 0, &["4 passed, 0 failed"]);
+}
+
+#[test]
+fn failures_in_a_call_or_a_split_reach_every_rank() {
+    let parts = ["did not connect within 1s", "no room for this group", "2 passed, 0 failed"];
+    assert_ends(run(Some("3"), &["--only", "failure-in-flight,failed-split"]), 0, &parts);
+}
+
+#[test]
+fn an_old_nccl_is_passed_over_with_a_warning_unless_the_program_is_linked_with_it() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let folder = folder.path();
+    let old = install(&folder.join("lib"), "2.26.6").unwrap();
+    let wheel = install(&folder.join("nvidia/nccl/lib"), "2.28.9").unwrap();
+    // `printf` is built into the shell, so `PATH` needs nothing else.
+    let python = folder.join("python3");
+    std::fs::write(&python, format!("#!/bin/sh\nprintf '%s\\n' '{}'", folder.display())).unwrap();
+    std::fs::set_permissions(python, PermissionsExt::from_mode(0o755)).unwrap();
+    let run = |driver| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-check"));
+        command.env("PATH", folder).env("LD_LIBRARY_PATH", folder.join("lib"));
+        command.env("LD_PRELOAD", driver).env_remove("DIST_NCCL_LIBRARY");
+        finish(command.args(["--only", "overhead", "--ranks", "2"]))
+    };
+    let chosen = format!("NCCL 2.28.9 ({})", wheel.display());
+    let parts = ["passed over", "is NCCL 2.26.6, but 2.27.0 or later", &chosen, "1 passed"];
+    assert_ends(run(&wheel), 0, &parts);
+    assert_ends(run(&old), 1, &["is NCCL 2.28.9, but the program is linked with NCCL 2.26.6"]);
 }
 
 #[test]

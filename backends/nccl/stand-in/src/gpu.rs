@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use crate::stream::Stream;
@@ -26,6 +26,8 @@ pub(crate) struct Gpu {
     pub(crate) streams: Mutex<Vec<&'static Stream>>,
     pub(crate) default_stream: OnceLock<&'static Stream>,
     pub(crate) open_captures: AtomicUsize,
+    /// Whether a kernel that fills the GPU is running.
+    pub(crate) full: AtomicBool,
 }
 
 impl Gpu {

@@ -28,15 +28,20 @@ pub(crate) struct Task {
 }
 
 impl Task {
+    pub(crate) fn is_message(&self) -> bool {
+        matches!(self.kind, Kind::Send | Kind::Recv)
+    }
+
     fn bytes(&self) -> usize {
         self.count * size_of(self.dtype)
     }
 }
 
-pub(crate) fn run(wire: &Wire, tasks: &[Task]) {
+pub(crate) fn run(wire: &Wire, tasks: &[Task], captured: bool) {
     let (messages, collectives): (Vec<&Task>, Vec<&Task>) =
-        tasks.iter().partition(|task| matches!(task.kind, Kind::Send | Kind::Recv));
-    let done = collectives.iter().try_for_each(|task| collective(wire, task, collectives.len()));
+        tasks.iter().partition(|task| task.is_message());
+    let manner = (collectives.len(), captured);
+    let done = collectives.iter().try_for_each(|task| collective(wire, task, manner));
     if done.and_then(|()| exchange(wire, messages)).is_none() {
         for task in tasks.iter().filter(|task| !matches!(task.kind, Kind::Send | Kind::Reduce)) {
             memory::write(task.output, &vec![0xee; task.bytes()]);
@@ -48,9 +53,10 @@ fn hang(wire: &Wire) -> Option<()> {
     wire.receive(|_| None)
 }
 
-fn collective(wire: &Wire, task: &Task, grouped_with: usize) -> Option<()> {
+/// `manner` is how many collectives are in the group, and whether it was captured.
+fn collective(wire: &Wire, task: &Task, manner: (usize, bool)) -> Option<()> {
     let Task { kind, count, dtype, op, peer: root, .. } = *task;
-    let call = format!("{:?}", (kind, count, dtype, op, root, grouped_with));
+    let call = format!("{:?}", (kind, count, dtype, op, root, manner));
     let parts = if kind == Kind::ReduceScatter { wire.size } else { 1 };
     let message = [call.as_bytes(), &memory::read(task.input, task.bytes() * parts)].concat();
     let all = wire.all_gather(Lane::Collective, &message)?;

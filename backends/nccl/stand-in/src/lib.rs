@@ -9,12 +9,16 @@
 //! - A stream is a thread, and the host cannot read a device address.
 //! - A non-blocking call returns `ncclInProgress`, and reaches its stream only after some polls.
 //!   The per-thread default stream is then not the caller's.
-//! - A send waits for its receive. Calls that do not match, or a dead peer, are a silent hang.
+//! - The first message in each direction waits for a handshake, which both ranks must mirror.
+//! - A send waits for its receive. Calls that do not match, a collective that only some ranks
+//!   captured, and a dead peer are a silent hang.
+//! - With the fault `kernels fill the GPU`, it runs NCCL's kernels one at a time, in any order.
 //! - Reductions run in ring order and round at each step. Stopped kernels write garbage.
 //! - A communicator is freed only when no graph uses it.
 //!
 //! What the real libraries forbid ends the process with a message: using a freed or busy
-//! communicator, leaving an allocation, or allocating, querying or waiting during a capture.
+//! communicator, revoking one whose last call has not succeeded, leaving an allocation, or
+//! allocating, querying or waiting during a capture.
 //!
 //! ```no_run
 //! std::process::Command::new("distctl").env("LD_PRELOAD", dist_nccl_stand_in::path());
@@ -37,11 +41,13 @@ mod arithmetic;
 mod driver;
 mod gpu;
 mod graph;
+mod handshake;
 mod kernels;
 mod memory;
 mod nccl;
 mod ptx;
 mod stream;
+mod version;
 mod wire;
 mod work;
 
@@ -49,6 +55,8 @@ use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
+
+pub use version::install;
 
 /// The shared library, for a test whose crate has this one as a dev-dependency.
 pub fn path() -> PathBuf {
@@ -72,7 +80,7 @@ export! {
 
     // It holds for the calling thread.
     fn standInVersion(code: i32) -> () {
-        nccl::VERSION.set(code);
+        version::VERSION.set(code);
     }
 }
 

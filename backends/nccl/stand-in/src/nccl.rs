@@ -1,6 +1,6 @@
 //! NCCL's functions.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ffi::c_char;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
@@ -8,8 +8,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
 use crate::gpu::{self, Gpu};
+use crate::handshake::{Directions, Fault};
 use crate::kernels::{self, Kind, Task};
 use crate::stream::{On, PER_THREAD, Stream};
+use crate::version::VERSION;
 use crate::wire::{Lane, Wire};
 use crate::work::Mark;
 use crate::{leak, lock, require, wait_until};
@@ -24,7 +26,6 @@ type Handle = &'static Comm;
 type Call = (Handle, &'static Stream, Task);
 
 thread_local! {
-    pub(crate) static VERSION: Cell<i32> = const { Cell::new(22809) };
     static GROUP: RefCell<Option<Vec<Call>>> = const { RefCell::new(None) };
 }
 
@@ -47,6 +48,7 @@ struct Comm {
     blocking: AtomicBool,
     freed: AtomicBool,
     children: AtomicUsize,
+    connected: Mutex<Directions>,
     /// A split or shrink in progress, which stops when its parent does.
     unborn: Mutex<Option<Handle>>,
     /// Held by each kernel that is enqueued or part of a graph.
@@ -63,13 +65,18 @@ struct State {
 }
 
 enum Job {
-    Launch { polls_left: u8, stream: &'static Stream, tasks: Vec<Task> },
-    Thread(JoinHandle<i32>),
+    Launch {
+        polls_left: u8,
+        stream: &'static Stream,
+        tasks: Vec<Task>,
+    },
+    /// A thread, and what follows if it succeeds.
+    Thread(JoinHandle<i32>, Option<Box<Job>>),
 }
 
 impl Comm {
     fn new(id: String, gpu: &'static Gpu, rank: usize, size: usize) -> Handle {
-        let (state, blocking, freed, children, unborn, users) = Default::default();
+        let (state, blocking, freed, children, connected, unborn, users) = Default::default();
         leak(Self {
             id,
             gpu,
@@ -78,6 +85,7 @@ impl Comm {
             blocking,
             freed,
             children,
+            connected,
             unborn,
             users,
         })
@@ -107,7 +115,7 @@ impl Comm {
 
     #[track_caller]
     fn start_thread(&'static self, body: impl FnOnce() -> i32 + Send + 'static) -> i32 {
-        self.start(|| Job::Thread(std::thread::spawn(body)))
+        self.start(|| Job::Thread(std::thread::spawn(body), None))
     }
 
     fn stall(&self, fault: &str) {
@@ -117,6 +125,17 @@ impl Comm {
     fn connect(&'static self) -> i32 {
         self.stall("connecting hangs");
         if self.wire.connect(&self.id) { SUCCESS } else { INTERNAL_ERROR }
+    }
+
+    fn shake_hands(&self, new: &Directions) -> i32 {
+        match new.connect(&self.wire) {
+            Ok(()) => SUCCESS,
+            Err(Fault::Stopped | Fault::Truncated) => INTERNAL_ERROR,
+            Err(Fault::Garbled) => {
+                lock(&self.gpu.faults).push("a kernel crashed".into());
+                SUCCESS
+            }
+        }
     }
 
     fn poll(&'static self) -> i32 {
@@ -131,8 +150,9 @@ impl Comm {
                 let polls_left = polls_left.saturating_sub(1);
                 state.job = Some(Job::Launch { polls_left, stream, tasks });
             }
-            Some(Job::Thread(thread)) if thread.is_finished() => {
-                state.error = thread.join().unwrap()
+            Some(Job::Thread(thread, next)) if thread.is_finished() => {
+                state.error = thread.join().unwrap();
+                state.job = next.filter(|_| state.error == SUCCESS).map(|next| *next);
             }
             job => state.job = job,
         }
@@ -145,13 +165,21 @@ impl Comm {
 
     fn launch(&'static self, state: &mut State, stream: &'static Stream, tasks: Vec<Task>) {
         require(!state.revoked, "a revoked communicator takes no calls");
+        if self.gpu.has("launching fails") {
+            state.error = INTERNAL_ERROR;
+            return;
+        }
         let (user, done) = (self.users.clone(), Mark::default());
-        let before = stream.capture().is_none().then(|| state.last.replace(done.clone())).flatten();
+        let captured = stream.capture().is_some();
+        let before = (!captured).then(|| state.last.replace(done.clone())).flatten();
         stream.push(move || {
             let _held = &user;
             before.iter().for_each(Mark::wait);
             self.stall("kernels hang");
-            kernels::run(&self.wire, &tasks);
+            let fills = self.gpu.has("kernels fill the GPU");
+            wait_until(|| !fills || !self.gpu.full.swap(true, SeqCst) || self.wire.is_stopped());
+            kernels::run(&self.wire, &tasks, captured);
+            self.gpu.full.store(false, SeqCst);
             done.pass();
         });
     }
@@ -159,7 +187,7 @@ impl Comm {
     fn stop(&self) {
         self.wire.set_stopped(true);
         let job = self.enter().job.take();
-        if let Some(Job::Thread(thread)) = job {
+        if let Some(Job::Thread(thread, _)) = job {
             wait_until(|| {
                 lock(&self.unborn).iter().for_each(|child| child.wire.set_stopped(true));
                 thread.is_finished()
@@ -175,16 +203,14 @@ impl Comm {
         SUCCESS
     }
 
-    /// Connects the child that consists of these `ranks`, and only then hands it over.
+    /// Connects the child that consists of these `ranks`, and then hands it over, failed or not.
     fn bear(&self, name: String, ranks: &[usize], new_comm: &AtomicPtr<Comm>) -> i32 {
         let rank = ranks.iter().position(|&rank| rank == self.wire.rank).expect("a member");
         let child = Self::new(format!("{}/{name}", self.id), self.gpu, rank, ranks.len());
         *lock(&self.unborn) = Some(child);
         let code = child.connect();
         *lock(&self.unborn) = None;
-        if code == SUCCESS {
-            new_comm.store(std::ptr::from_ref(child).cast_mut(), SeqCst);
-        }
+        new_comm.store(std::ptr::from_ref(child).cast_mut(), SeqCst);
         code
     }
 }
@@ -212,8 +238,15 @@ fn add(comm: Handle, on: On, task: Task) -> i32 {
 fn submit(calls: &[Call]) -> i32 {
     let Some(&(comm, stream, _)) = calls.first() else { return SUCCESS };
     require(std::ptr::eq(comm.gpu, stream.gpu), "a stream must be on its communicator's GPU");
-    let tasks = calls.iter().map(|(_, _, task)| *task).collect();
-    comm.start(|| Job::Launch { polls_left: 2, stream, tasks })
+    let tasks: Vec<_> = calls.iter().map(|(_, _, task)| *task).collect();
+    let new = lock(&comm.connected).add(comm.wire.rank, &tasks);
+    let launch = Job::Launch { polls_left: 2, stream, tasks };
+    comm.start(|| match new {
+        Some(new) => {
+            Job::Thread(std::thread::spawn(move || comm.shake_hands(&new)), Some(Box::new(launch)))
+        }
+        None => launch,
+    })
 }
 
 fn task(kind: Kind, input: u64, output: u64, count: usize, dtype: i32) -> Task {
@@ -264,6 +297,8 @@ export! {
         SUCCESS
     }
     fn ncclCommRevoke(comm: Handle, _: i32) -> i32 {
+        let settled = matches!(*comm.enter(), State { job: None, error: SUCCESS, .. });
+        require(settled, "revoking uses the freed job of a call that is in flight or has failed");
         comm.stop();
         comm.enter().revoked = true;
         let last = comm.enter().last.clone();

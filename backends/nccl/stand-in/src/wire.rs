@@ -16,6 +16,10 @@ pub(crate) enum Lane {
     Message,
     Receipt,
     Split,
+    /// These three are for handshakes.
+    Sender,
+    Receiver,
+    Opposite,
 }
 
 /// What has arrived, by sender and lane.

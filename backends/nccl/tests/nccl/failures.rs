@@ -5,6 +5,7 @@ use dist_core::{Call, ErrorKind, Group, ReduceOp, Result};
 use dist_nccl::{input, output, wait};
 
 use crate::rig::{Bench, Gpu, SHORT, assert_says, each_rank, eventually, failure_of, ranks, set};
+use crate::scenarios::one_sided_batches;
 use crate::suite::{cuda, stream_for};
 
 #[test]
@@ -71,6 +72,7 @@ fn a_receive_that_misses_its_deadline_names_its_peer_by_global_rank() {
     let errors = ranks(3).run(|world| {
         let group = world.subgroup("reversed", &[2, 1, 0])?;
         let mut bench = Bench::new(&group)?;
+        one_sided_batches(&group)?;
         world.barrier()?;
         if group.rank() == 1 {
             group.with_timeout(SHORT).recv(&mut output(&mut bench.data, &bench.stream)?, 0, 0)?;
@@ -104,6 +106,8 @@ fn a_deterministic_call_that_fills_cudas_queue_has_a_deadline() {
     });
     ranks.run(|group| {
         let stream = stream_for(group)?;
+        one_sided_batches(group)?;
+        group.barrier()?;
         if group.rank() == 0 {
             let mut long = cuda(stream.alloc_zeros::<f32>(8000))?;
             let hurried = group.with_timeout(3 * SHORT);
@@ -134,7 +138,7 @@ fn a_call_that_nccl_never_enqueues_has_a_deadline() {
         bench.gpu.inject("enqueuing hangs");
         let error = bench.enqueue_sum(&group.with_timeout(SHORT)).unwrap_err();
         assert_says(&error, &["did not enqueue the call within 300ms"]);
-        assert_eq!(bench.gpu.calls("ncclCommAbort"), 1, "NCCL still uses this thread's storage");
+        assert_eq!(bench.gpu.calls("ncclCommAbort"), 1, "NCCL can still use the stream");
         Ok(())
     });
 }
@@ -198,8 +202,9 @@ fn a_crashed_kernel_becomes_every_ranks_error() {
         }
         Ok(failure_of(group))
     });
+    assert_eq!(errors[1].reporter(), Some(0));
     for error in errors {
-        assert_says(&error, &["rank 0", "illegal memory access", "all_reduce #1"]);
+        assert_says(&error, &["illegal memory access", "all_reduce #1"]);
     }
 }
 

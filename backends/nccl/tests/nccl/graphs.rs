@@ -91,3 +91,16 @@ fn waiting_gives_a_replay_a_deadline_and_later_replays_do_not_hang() {
         Ok(())
     });
 }
+
+#[test]
+fn a_collective_that_only_one_rank_captures_gives_no_result() {
+    ranks(2).run(|group| {
+        let (mut bench, group) = (Bench::without_events(group)?, &group.with_timeout(SHORT));
+        let outcome = match group.rank() {
+            0 => cuda(bench.capture(|bench| bench.enqueue_sum(group).or(Ok(())))?.launch()),
+            _ => bench.enqueue_sum(group),
+        };
+        outcome.and_then(|()| bench.result(group)).unwrap_err();
+        Ok(())
+    });
+}

@@ -4,9 +4,11 @@
 mod calls;
 mod conformance;
 mod failures;
+mod first_messages;
 mod graphs;
 mod regrouping;
 mod rig;
+mod scenarios;
 mod set_up;
 mod streams;
 mod suite;

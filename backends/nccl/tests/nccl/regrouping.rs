@@ -1,10 +1,14 @@
+use std::sync::Arc;
 use std::time::Duration;
 
-use dist_core::GroupOptions;
+use dist_core::{Backends, GroupOptions};
+use dist_nccl::NcclBackend;
+use dist_test::ThreadRanks;
 
 use crate::rig::{
-    Bench, Gpu, assert_says, claim_version, each_rank, eventually, failure_of, ranks,
+    Bench, Gpu, SHORT, assert_says, claim_version, each_rank, equip, eventually, failure_of, ranks,
 };
+use crate::scenarios::{FailingHost, failed_colour, failure_in_flight};
 
 #[test]
 fn a_split_is_nccls_own_and_a_rank_left_alone_takes_no_communicator() {
@@ -27,8 +31,67 @@ fn a_rank_that_cannot_take_part_in_a_split_fails_it_for_all() {
         }
         Ok(world.split("pair", world.rank() as u64 / 2, 0).unwrap_err())
     });
-    for error in errors {
-        assert_says(&error, &["rank 3", "out of memory"]);
+    assert_says(&errors[3], &["out of memory"]);
+    errors[..3].iter().for_each(|error| assert_says(error, &["rank 3", "out of memory"]));
+}
+
+#[test]
+fn a_colour_that_fails_before_nccls_split_ends_the_others_wait() {
+    let backends = Backends::new(Arc::new(FailingHost)).with_device(Arc::new(NcclBackend::new()));
+    let ranks = ThreadRanks::new(4, backends).options(|_, options| equip(options));
+    ranks.run(|world| failed_colour(&world.with_timeout(Duration::MAX)));
+}
+
+#[test]
+fn the_child_of_a_split_that_fails_is_freed() {
+    ranks(2).run(|world| {
+        let gpu = Gpu::of(world.options());
+        if world.rank() == 0 {
+            gpu.inject("connecting hangs");
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    eventually(|| gpu.calls("ncclCommSplit") == 1);
+                    std::thread::sleep(SHORT);
+                    world.abort("it has waited enough");
+                });
+                world.split("child", 0, 0).unwrap_err();
+            });
+            eventually(|| gpu.calls("ncclCommAbort") == 2);
+        } else {
+            world.split("child", 0, 0).unwrap_err();
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_group_that_fails_with_a_call_in_flight_is_aborted_and_its_parent_goes_on() {
+    ranks(3).run(|world| {
+        let error = failure_in_flight(world, SHORT)?;
+        assert_says(&error, &["rank 0 did not connect within 300ms, waiting for rank 1"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_whose_last_call_did_not_settle_does_not_revoke_and_all_connect_afresh() {
+    for fault in ["enqueuing hangs", "launching fails"] {
+        ranks(3).run(move |world| {
+            let mut bench = Bench::new(world)?;
+            if world.rank() == 0 {
+                bench.gpu.inject(fault);
+                bench.enqueue_sum(&world.with_timeout(SHORT)).unwrap_err();
+                bench.gpu.heal();
+            }
+            failure_of(world);
+            if world.rank() != 1 {
+                let rest = world.shrink(10 * SHORT)?;
+                assert_eq!(Bench::new(&rest)?.sum(&rest)?, 4.0);
+                let calls = ["ncclCommRevoke", "ncclCommShrink"].map(|it| bench.gpu.calls(it));
+                assert_eq!(calls, [u64::from(world.rank() == 2), 0]);
+            }
+            Ok(())
+        });
     }
 }
 
@@ -64,7 +127,7 @@ fn survivors_shrink_the_communicator() {
 
 #[test]
 fn survivors_connect_afresh_with_a_library_that_cannot_shrink() {
-    assert_eq!(shrink(|_, _| claim_version(21801)), [[0, 2]; 3]);
+    assert_eq!(shrink(|_, _| claim_version(22707)), [[0, 2]; 3]);
 }
 
 #[test]

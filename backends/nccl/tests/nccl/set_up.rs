@@ -29,8 +29,8 @@ fn a_missing_library_on_one_rank_is_told_to_all() {
 
 #[test]
 fn an_old_library_is_refused() {
-    let parts = ["is NCCL 2.17.1, but 2.18.0 or later is needed"];
-    all_fail(|_| claim_version(21701), ErrorKind::Unavailable, &parts);
+    let parts = ["is NCCL 2.26.6, but 2.27.0 or later is needed"];
+    all_fail(|_| claim_version(22606), ErrorKind::Unavailable, &parts);
 }
 
 #[test]

@@ -1,6 +1,10 @@
+use std::sync::Barrier;
+
 use dist_core::{Group, Result};
+use dist_nccl::{input, output};
 
 use crate::rig::{Bench, SHORT, ranks};
+use crate::scenarios::one_sided_batches;
 use crate::suite::{cuda, delay};
 
 fn on_this_threads_stream(group: &Group) -> Result<Bench> {
@@ -49,4 +53,69 @@ fn the_per_thread_stream_is_captured_while_another_threads_call_runs_at_once() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn two_groups_on_two_streams_do_not_deadlock_a_gpu_with_room_for_one_kernel() {
+    for (captured, per_thread) in [(false, false), (false, true), (true, false), (true, true)] {
+        ranks(2).run(move |world| {
+            let other = &world.split("other", 0, 0)?;
+            let mut second = Bench::without_events(other)?;
+            let mut first = match per_thread {
+                true => on_this_threads_stream(world)?,
+                false => Bench::without_events(world)?,
+            };
+            first.gpu.inject("kernels fill the GPU");
+            let mut both = |first: &mut Bench| {
+                cuda(second.stream.join(&first.stream))?;
+                // Left to itself, each rank would begin with another group.
+                delay([&first.stream, &second.stream][world.rank()], SHORT)?;
+                first.enqueue_sum(world)?;
+                second.enqueue_sum(other)?;
+                cuda(first.stream.join(&second.stream))
+            };
+            match captured {
+                true => cuda(first.capture(both)?.launch())?,
+                false => both(&mut first)?,
+            }
+            assert_eq!((first.result(world)?, second.result(other)?), (3.0, 3.0));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn threads_with_a_group_each_may_come_in_any_order() {
+    ranks(2).run(|world| {
+        let (other, turn) = (&world.split("other", 0, 0)?, &Barrier::new(2));
+        let sum = |group: &Group, is_first: bool| {
+            let mut bench = Bench::new(group)?;
+            let enqueued = is_first.then(|| bench.enqueue_sum(group));
+            turn.wait();
+            enqueued.unwrap_or_else(|| bench.enqueue_sum(group))?;
+            bench.result(group)
+        };
+        std::thread::scope(|scope| {
+            let theirs = scope.spawn(|| sum(other, world.rank() == 1));
+            assert_eq!((sum(world, world.rank() == 0)?, theirs.join().unwrap()?), (3.0, 3.0));
+            Ok(())
+        })
+    });
+}
+
+/// Each rank's receive would hold up the send that the other's waits for.
+#[test]
+fn groups_overlap_if_the_user_leaves_their_order_to_nccl() {
+    dist_test::Ranks::new(1).env("NCCL_LAUNCH_ORDER_IMPLICIT", "1").run_bare(|_| {
+        let received = ranks(2).run(|world| {
+            let groups = [world, &world.split("other", 0, 0)?];
+            groups.into_iter().try_for_each(one_sided_batches)?;
+            let (mut to, from, peer) = (Bench::new(world)?, Bench::new(world)?, 1 - world.rank());
+            groups[world.rank()].recv(&mut output(&mut to.data, &to.stream)?, peer, 0)?;
+            groups[peer].send(&input(&from.data, &from.stream)?, peer, 0)?;
+            from.result(groups[peer]).and(to.result(groups[world.rank()]))
+        });
+        assert_eq!(received, [2.0, 1.0]);
+        Ok(())
+    });
 }

@@ -1,4 +1,4 @@
-//! One NCCL communicator, as its callers and its watchdog share it.
+//! The state of one NCCL communicator, as its callers and its watchdog share it.
 //!
 //! NCCL allows one call at a time on a communicator, polls included, and aborting frees it. So
 //! each call is made under [`CommState::handle`]. None of them waits for a peer, because the
@@ -6,24 +6,23 @@
 //! get it.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::thread::Thread;
+use std::time::Duration;
 
 use dist_core::backend::{Connect, FailureWatch, name_ranks};
+use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind, Result};
 
 use crate::cuda::{Gpu, Shared};
-use crate::deadlines::Ledger;
 use crate::library::Nccl;
-use crate::lock;
+use crate::poll::poll;
 use crate::sys::{self, Code, Comm};
 
 /// How long to wait for the host communicator to name the rank behind a network error.
 const BLAME_PATIENCE: Duration = Duration::from_millis(200);
-/// How long a call that failed waits for the watchdog to stop NCCL.
-const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Handle {
@@ -43,7 +42,8 @@ pub(crate) struct CommState {
     pub(crate) rank: usize,
     pub(crate) members: Arc<[usize]>,
     pub(crate) handle: Mutex<Handle>,
-    pub(crate) ledger: Ledger,
+    /// Where NCCL's thread writes the handle of a split or shrink. It outlives that thread.
+    pub(crate) child: AtomicPtr<c_void>,
     pub(crate) host: FailureWatch,
     /// Set before NCCL is stopped, so whoever sees a stream end early can see why.
     pub(crate) failure: OnceLock<Error>,
@@ -64,7 +64,7 @@ impl CommState {
             rank: request.rank,
             members: request.members.clone(),
             handle: Mutex::new(Handle::None),
-            ledger: Ledger::default(),
+            child: AtomicPtr::default(),
             host: request.host_failure.clone(),
             failure: OnceLock::new(),
             keep_for_shrink: AtomicBool::new(false),
@@ -88,32 +88,14 @@ impl CommState {
         first
     }
 
-    /// Says which rank met a CUDA error, since the other ranks will hear of it too.
-    #[cold]
-    pub(crate) fn own(&self, error: Error) -> Error {
-        let me = self.members[self.rank];
-        reword(&error, format!("rank {me}: {}", error.message())).with_peer(me)
-    }
-
     /// Asks the watchdog to free everything.
     pub(crate) fn close(&self) {
         self.closing.store(true, Ordering::Release);
         self.watchdog.get().into_iter().for_each(Thread::unpark);
     }
 
-    /// Makes one call, or one group of calls, and waits until NCCL has put it on its stream.
-    /// Only then may anything that depends on it be enqueued.
     #[inline]
-    pub(crate) fn issue(&self, timeout: Duration, call: impl FnOnce(Comm) -> Code) -> Result<()> {
-        match self.with_comm(call)? {
-            sys::SUCCESS => Ok(()),
-            sys::IN_PROGRESS => self.settle(timeout, "enqueue the call"),
-            code => Err(self.explain(code)),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn with_comm(&self, call: impl FnOnce(Comm) -> Code) -> Result<Code> {
+    pub(crate) fn with_comm<T>(&self, call: impl FnOnce(Comm) -> T) -> Result<T> {
         let handle = lock(&self.handle);
         match (self.failure.get(), *handle) {
             (None, Handle::Live(comm)) => Ok(call(comm.0)),
@@ -122,23 +104,19 @@ impl CommState {
         }
     }
 
-    /// Waits for NCCL's own thread to finish `doing` what was last asked. An error is final.
-    pub(crate) fn settle(&self, timeout: Duration, doing: &str) -> Result<()> {
+    /// Waits for NCCL's own thread to finish what was last asked. An error is final.
+    pub(crate) fn settle(&self, timeout: Duration, overdue: impl FnOnce() -> Error) -> Result<()> {
         let ended = poll(timeout, || {
             // SAFETY: `with_comm` passes a live communicator, under the lock.
-            let state = self.with_comm(|comm| unsafe { self.state(comm) });
-            (state != Ok(sys::IN_PROGRESS)).then_some(state)
+            let status = self.with_comm(|comm| unsafe { self.status(comm) });
+            (status != Ok(sys::IN_PROGRESS)).then_some(status)
         });
-        let failure = self.fail(match ended {
+        Err(self.fail(match ended {
             Some(Ok(sys::SUCCESS)) => return Ok(()),
             Some(Ok(code)) => self.explain(code),
             Some(Err(failure)) => failure,
-            None => self.overdue(doing, timeout, None),
-        });
-        // Older libraries keep an unfinished call in the calling thread's own storage, so this
-        // thread should neither end nor call NCCL again until the watchdog has ended the call.
-        poll(STOP_PATIENCE, || self.stopped.load(Ordering::Acquire).then_some(()));
-        Err(failure)
+            None => overdue(),
+        }))
     }
 
     /// How the last call is getting on, or the error that NCCL has met in the background.
@@ -146,72 +124,61 @@ impl CommState {
     /// # Safety
     /// `comm` must not be freed, or in use on another thread.
     #[inline]
-    pub(crate) unsafe fn state(&self, comm: Comm) -> Code {
-        let mut state = sys::SUCCESS;
+    pub(crate) unsafe fn status(&self, comm: Comm) -> Code {
+        let mut status = sys::SUCCESS;
         // SAFETY: the caller's promise.
-        match unsafe { (self.nccl.table.ncclCommGetAsyncError)(comm, &mut state) } {
-            sys::SUCCESS => state,
+        match unsafe { (self.nccl.table.ncclCommGetAsyncError)(comm, &mut status) } {
+            sys::SUCCESS => status,
             code => code,
         }
     }
 
-    /// Our error for NCCL's. It never has a kind that promises a usable group.
+    /// Takes over what the last split or shrink made, which NCCL hands out even if it failed.
+    pub(crate) fn take_child(&self) -> Option<Comm> {
+        Some(self.child.swap(std::ptr::null_mut(), Ordering::AcqRel)).filter(|it| !it.is_null())
+    }
+
+    /// Our error for NCCL's, or else the failure that caused it.
     #[cold]
     pub(crate) fn explain(&self, code: Code) -> Error {
-        let (me, words) = (self.members[self.rank], self.nccl.describe(code));
+        let message = format!("rank {} got {}", self.members[self.rank], self.nccl.describe(code));
         let from_network = matches!(code, sys::REMOTE_ERROR | sys::SYSTEM_ERROR);
         let patience = if from_network { BLAME_PATIENCE } else { Duration::ZERO };
-        let error = match poll(patience, || self.host.get()) {
-            Some(cause) => reword(&cause, format!("{}\n  {words}", cause.message())),
-            None => Error::new(ErrorKind::Backend, format!("rank {me} got {words}")),
-        };
-        error.with_vendor_code(code.into())
+        poll(patience, || self.host.get()).inspect(|_| tracing::info!("{message}")).unwrap_or_else(
+            || Error::new(ErrorKind::Backend, message).with_vendor_code(code.into()),
+        )
     }
 
     /// The error for a missed deadline. `peer` is the one rank that was waited for, if known.
     #[cold]
     pub(crate) fn overdue(&self, doing: &str, timeout: Duration, peer: Option<usize>) -> Error {
-        let me = self.members[self.rank];
-        let headline = format!("NCCL on rank {me} did not {doing} within {timeout:?}");
         match peer.or((self.size() == 2).then(|| 1 - self.rank)).map(|peer| self.members[peer]) {
-            Some(peer) => {
-                Error::new(ErrorKind::Timeout, format!("{headline}, waiting for rank {peer}"))
-                    .with_peer(peer)
-            }
+            Some(peer) => self.timed_out(doing, timeout, &format!("rank {peer}")).with_peer(peer),
             None => {
-                let others = name_ranks(self.members.iter().copied().filter(|&rank| rank != me));
-                let message = format!(
-                    "{headline}, waiting for one of {others}\n  NCCL cannot tell which; to find \
-                     it, set DIST_CHECK_DEVICE_CALLS=1, or DIST_FLIGHT_DIR for `distctl doctor`"
-                );
-                Error::new(ErrorKind::Timeout, message)
+                let others = (0..self.size()).filter(|&rank| rank != self.rank);
+                let advice = "NCCL cannot tell which; to find it, set DIST_CHECK_DEVICE_CALLS=1, \
+                              or DIST_FLIGHT_DIR for `distctl doctor`";
+                self.overdue_among(doing, timeout, others, advice)
             }
         }
     }
-}
 
-/// `error` with another message.
-pub(crate) fn reword(error: &Error, message: String) -> Error {
-    let reworded =
-        error.peer().into_iter().fold(Error::new(error.kind(), message), Error::with_peer);
-    error.vendor_code().into_iter().fold(reworded, Error::with_vendor_code)
-}
+    /// The error for a missed deadline, if any of `peers` can be at fault.
+    pub(crate) fn overdue_among(
+        &self,
+        doing: &str,
+        timeout: Duration,
+        peers: impl Iterator<Item = usize>,
+        advice: &str,
+    ) -> Error {
+        let peers = name_ranks(peers.map(|peer| self.members[peer]));
+        self.timed_out(doing, timeout, &format!("one of {peers}\n  {advice}"))
+    }
 
-/// Calls `step` until it gives a value or `timeout` passes.
-///
-/// It yields and does not spin, since the thread that it waits for may share this one's core.
-#[inline]
-pub(crate) fn poll<T>(timeout: Duration, mut step: impl FnMut() -> Option<T>) -> Option<T> {
-    const EAGER: Duration = Duration::from_millis(2);
-    let mut started = None;
-    loop {
-        if let Some(value) = step() {
-            return Some(value);
-        }
-        match started.get_or_insert_with(Instant::now).elapsed() {
-            waited if waited >= timeout => return None,
-            waited if waited < EAGER => thread::yield_now(),
-            waited => thread::sleep((waited / 16).min(EAGER)),
-        }
+    fn timed_out(&self, doing: &str, timeout: Duration, whom: &str) -> Error {
+        let me = self.members[self.rank];
+        let message =
+            format!("NCCL on rank {me} did not {doing} within {timeout:?}, waiting for {whom}");
+        Error::new(ErrorKind::Timeout, message)
     }
 }

@@ -13,12 +13,12 @@
 
 use std::ops::Range;
 
-use dist_core::backend::{Context, Op, RawBuf};
+use dist_core::backend::{Op, RawBuf};
 use dist_core::{DType, OpKind, ReduceOp, Result};
 
-use crate::calls::{Calls, part};
+use crate::calls::part;
 use crate::cuda::{Event, Kernel, Memory, Module, Shared};
-use crate::link::CommState;
+use crate::launch::Launch;
 use crate::ptx;
 use crate::sys::Stream;
 
@@ -65,51 +65,44 @@ impl Staging {
         self.kernels.iter().find(|(its, _)| *its == kind).map(|&(_, kernel)| kernel)
     }
 
-    /// Enqueues the reduction `op`, which is part of `capture` if that is given.
+    /// Enqueues the reduction `op`.
     ///
     /// # Safety
-    /// As for [`Calls`]; `kernel` is `op`'s, and the [`Resources`] are alive.
+    /// As for [`Launch`]; `kernel` is `op`'s, and the [`Resources`] are alive.
     pub(crate) unsafe fn reduce(
         &mut self,
-        link: &CommState,
+        launch: Launch<'_>,
         op: &Op<'_>,
         kernel: Kernel,
-        stream: Stream,
-        capture: Option<u64>,
-        context: Context,
     ) -> Result<()> {
+        let Launch { stream, capture, .. } = launch;
         let mut slots = op.input;
         (slots.ptr, slots.count) = (self.address as *mut u8, self.bytes / slots.dtype.size());
-        let reduction =
-            Reduction { link, op, kernel, slots, stream, context, captured: capture.is_some() };
         let last = &mut self.last_use[usize::from(capture.is_some())];
         // SAFETY: the caller's promise.
         unsafe {
             if last.place.is_some_and(|(other, its)| other.0 != stream && its == capture) {
-                last.over.hold_back(stream).map_err(|error| link.own(error))?;
+                last.over.hold_back(stream)?;
             }
-            reduction.enqueue()?;
+            Reduction { launch, op, kernel, slots }.enqueue()?;
             last.place = Some((Shared(stream), capture));
-            last.over.record(stream).map_err(|error| link.own(error))
+            last.over.record(stream)
         }
     }
 }
 
 /// Its methods are safe to call when [`Staging::reduce`] is.
 struct Reduction<'a> {
-    link: &'a CommState,
+    launch: Launch<'a>,
     op: &'a Op<'a>,
     kernel: Kernel,
     slots: RawBuf,
-    stream: Stream,
-    context: Context,
-    captured: bool,
 }
 
 impl Reduction<'_> {
     unsafe fn enqueue(&self) -> Result<()> {
         let Op { kind, input, output, peer: root, .. } = *self.op;
-        let (rank, size, count) = (self.link.rank, self.link.size(), input.count);
+        let (rank, size, count) = (self.launch.state.rank, self.launch.state.size(), input.count);
         let is_small = input.bytes().saturating_mul(size) <= SMALL.min(self.slots.bytes());
         // SAFETY: the caller's promise, and every part lies within its buffer.
         unsafe {
@@ -118,7 +111,7 @@ impl Reduction<'_> {
                 OpKind::AllReduce if is_small => {
                     let gather =
                         Op::new(OpKind::AllGather, input, self.slots.part(0, count * size));
-                    self.exchange(|calls| calls.add(&gather))?;
+                    self.launch.group(|calls| calls.add(&gather))?;
                     self.fold(output, count)
                 }
                 OpKind::AllReduce => {
@@ -126,7 +119,7 @@ impl Reduction<'_> {
                     let share = |rank: usize| count.min(rank * each)..count.min(rank * each + each);
                     let mine = part(output, share(rank));
                     self.reduce_parts((0..size).map(share), mine)?;
-                    self.exchange(|calls| {
+                    self.launch.group(|calls| {
                         for peer in (0..size).filter(|&peer| peer != rank) {
                             calls.send(mine, peer);
                             calls.recv(part(output, share(peer)), peer);
@@ -148,7 +141,8 @@ impl Reduction<'_> {
         parts: impl Iterator<Item = Range<usize>> + Clone,
         mine: RawBuf,
     ) -> Result<()> {
-        let slot_bytes = self.slots.bytes() / self.link.size() / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
+        let slot_bytes =
+            self.slots.bytes() / self.launch.state.size() / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
         let slot = slot_bytes / mine.dtype.size();
         let longest = parts.clone().map(|part| part.len()).max().unwrap_or(0);
         for (start, round) in (0..longest).step_by(slot).zip(1_u64..) {
@@ -157,27 +151,19 @@ impl Reduction<'_> {
             // SAFETY: the caller's promise, and a chunk fits its slot. In place, the kernel
             // overwrites only what the exchange before it has copied.
             unsafe {
-                self.exchange(|calls| {
+                self.launch.group(|calls| {
                     for (peer, theirs) in parts.clone().enumerate() {
                         calls.send(chunk(part(self.op.input, theirs)), peer);
                         calls.recv(self.slots.part(peer * slot, result.count), peer);
                     }
                 })?;
                 self.fold(result, slot)?;
-                if round % ROUNDS_UNWATCHED == 0 && !self.captured {
-                    let tracked = self.link.ledger.track(&[*self.op], self.stream, self.context);
-                    tracked.map_err(|error| self.link.own(error))?;
+                if round % ROUNDS_UNWATCHED == 0 && self.launch.capture.is_none() {
+                    self.launch.track(&[*self.op])?;
                 }
             }
         }
         Ok(())
-    }
-
-    unsafe fn exchange(&self, body: impl FnOnce(&mut Calls<'_>)) -> Result<()> {
-        // SAFETY: `issue` passes the link's communicator, under its lock.
-        self.link.issue(self.context.timeout, |comm| unsafe {
-            Calls::group(self.link, comm, self.stream, body)
-        })
     }
 
     /// Combines the slots, which start `stride` elements apart, into `result`.
@@ -187,9 +173,10 @@ impl Reduction<'_> {
         }
         let (output, slots) = (result.ptr as usize, self.slots.ptr as usize);
         let arguments =
-            [output, slots, result.count, stride * result.dtype.size(), self.link.size()];
+            [output, slots, result.count, stride * result.dtype.size(), self.launch.state.size()];
         // SAFETY: the caller's promise, and these are the arguments that `ptx` lists.
-        unsafe { self.kernel.launch(result.count, arguments.map(|it| it as u64), self.stream) }
-            .map_err(|error| self.link.own(error))
+        unsafe {
+            self.kernel.launch(result.count, arguments.map(|it| it as u64), self.launch.stream)
+        }
     }
 }

@@ -1,0 +1,75 @@
+//! Putting NCCL's calls on a stream, and starting their deadline.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use dist_core::Result;
+use dist_core::backend::{Context, Op};
+
+use crate::calls::Calls;
+use crate::cuda::Event;
+use crate::deadlines::Deadlines;
+use crate::poll::poll;
+use crate::state::CommState;
+use crate::sys::{self, Stream};
+
+/// How long a call that failed waits for the watchdog to stop NCCL.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+
+const FIRST_MESSAGES: &str = "a call waits for every rank that it exchanges a first message with; \
+                              if one of them needs the batch's other messages before it can come, \
+                              connect all ranks beforehand with one `all_to_all`";
+
+/// Where one call goes.
+///
+/// # Safety
+/// For every method: as for [`Calls`], and no other thread is making a call on the communicator.
+#[derive(Clone, Copy)]
+pub(crate) struct Launch<'a> {
+    pub(crate) state: &'a CommState,
+    pub(crate) deadlines: &'a Deadlines,
+    /// For each rank, whether sends and receives are connected to it.
+    pub(crate) connected: &'a [Cell<bool>],
+    /// The buffers' stream, or one that follows it.
+    pub(crate) stream: Stream,
+    /// The graph capture that the stream is part of.
+    pub(crate) capture: Option<u64>,
+    pub(crate) context: Context,
+}
+
+impl Launch<'_> {
+    /// Makes one group of calls, and waits until NCCL has put it on the stream. Only then may
+    /// anything that depends on it be enqueued.
+    #[inline]
+    pub(crate) unsafe fn group(&self, body: impl FnOnce(&mut Calls<'_>)) -> Result<()> {
+        let Self { state, connected, stream, context: Context { timeout, .. }, .. } = *self;
+        // SAFETY: the caller's promise, and `with_comm` passes the communicator under its lock.
+        let (code, new_peers) = state.with_comm(|comm| unsafe {
+            Calls::group(&state.nccl.table, comm, stream, state.rank, connected, body)
+        })?;
+        let overdue = || match &new_peers[..] {
+            [] => state.overdue("enqueue the call", timeout, None),
+            &[peer] => state.overdue("connect", timeout, Some(peer)),
+            _ => state.overdue_among("connect", timeout, new_peers.iter().copied(), FIRST_MESSAGES),
+        };
+        match code {
+            sys::SUCCESS => Ok(()),
+            // NCCL's thread can still launch, and the caller may destroy its stream once we return.
+            sys::IN_PROGRESS => state.settle(timeout, overdue).inspect_err(|_| {
+                poll(STOP_PATIENCE, || state.stopped.load(Ordering::Acquire).then_some(()));
+            }),
+            code => Err(state.explain(code)),
+        }
+    }
+
+    /// Starts the deadline of what has been enqueued for `ops`, and returns the event at its end.
+    /// The stream must not be capturing.
+    #[inline]
+    pub(crate) unsafe fn track(&self, ops: &[Op<'_>]) -> Result<Arc<Event>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.deadlines.track(ops, self.stream, self.context) }
+    }
+}
