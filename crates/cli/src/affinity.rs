@@ -60,17 +60,17 @@ fn from_xml(_file: &Path) -> Result<Machine, Box<dyn Error>> {
 }
 
 fn device_of_each_rank(args: &Args) -> Result<Vec<Option<PciId>>, Box<dyn Error>> {
-    let mut devices = args.devices.clone();
+    let mut devices: Vec<_> = args.devices.iter().copied().map(Some).collect();
     if args.gpus {
         let gpus = dist_device::visible()?;
         gpus.ordinal_for(0)?;
-        devices = gpus.iter().map(|gpu| gpu.pci_id().parse()).collect::<Result<_, _>>()?;
+        devices = gpus.iter().map(|gpu| gpu.pci_id().parse().ok()).collect();
     }
     let count = devices.len();
     let ranks = args.ranks.map_or(count.max(1), |ranks| ranks.get().into());
     match count {
-        0 | 1 => Ok(vec![devices.pop(); ranks]),
-        _ if ranks <= count => Ok(devices.into_iter().take(ranks).map(Some).collect()),
+        0 | 1 => Ok(vec![devices.pop().flatten(); ranks]),
+        _ if ranks <= count => Ok(devices.into_iter().take(ranks).collect()),
         _ => Err(format!("{ranks} ranks cannot each have one of {count} devices; list a device once for each rank that uses it").into()),
     }
 }

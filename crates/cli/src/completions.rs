@@ -34,5 +34,7 @@ fn without_hidden_flags(command: &Command) -> Command {
         .about(command.get_about().cloned().unwrap_or_default())
         .args(command.get_arguments().filter(|flag| !flag.is_hide_set()))
         .groups(command.get_groups().map(|group| clap::ArgGroup::new(group.get_id())))
-        .subcommands(command.get_subcommands().map(without_hidden_flags))
+        .subcommands(
+            command.get_subcommands().filter(|it| !it.is_hide_set()).map(without_hidden_flags),
+        )
 }

@@ -41,6 +41,8 @@ enum Command {
     Store(store::Args),
     Doctor(doctor::Args),
     Completions(completions::Args),
+    #[command(name = run::gpus::SUBCOMMAND, hide = true)]
+    ListGpus,
 }
 
 fn dispatch(command: Command) -> Outcome {
@@ -53,6 +55,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Store(args) => store::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Completions(args) => completions::run(args),
+        Command::ListGpus => run::gpus::print_list(),
     }
 }
 

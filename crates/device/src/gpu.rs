@@ -1,14 +1,14 @@
 use std::fmt;
 use std::ops::Deref;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::{Error, ErrorKind, amd, nvidia, visibility};
+use crate::{Error, ErrorKind, amd, host_memory, nvidia, visibility};
 
 /// Who made a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Vendor {
-    /// Found through NVML.
+    /// Found through CUDA and NVML.
     Nvidia,
     /// Found through sysfs.
     Amd,
@@ -26,28 +26,44 @@ pub struct Memory {
     pub free: u64,
 }
 
-/// One GPU, or one MIG instance of a GPU.
+/// One GPU, one MIG instance of an NVIDIA GPU, or one partition of an AMD GPU.
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub(crate) index: usize,
     pub(crate) pci_id: String,
     pub(crate) uuid: Option<String>,
-    /// The UUIDs of its MIG instances.
-    pub(crate) instances: Vec<String>,
+    pub(crate) mig: Mig,
     pub(crate) source: Source,
 }
 
 #[derive(Clone, Debug)]
+pub(crate) enum Mig {
+    Off,
+    /// A GPU that can only be used through these compute instances.
+    Parent(Vec<Gpu>),
+    /// A compute instance. Those of one GPU instance share its memory.
+    Instance {
+        gpu_instance: Option<u32>,
+    },
+}
+
+/// Where a GPU's memory is read.
+#[derive(Clone, Debug)]
 pub(crate) enum Source {
-    Nvml(nvidia::Driver),
-    Sysfs(PathBuf),
+    /// With NVML's index of the GPU, or of an instance's parent.
+    Nvml(nvidia::Driver, u32),
+    /// An integrated NVIDIA GPU has no memory of its own.
+    Host,
+    /// CUDA lists it, but NVML does not, for this reason.
+    Unreadable(Error),
+    Sysfs(amd::Node),
 }
 
 impl Gpu {
     /// Who made it.
     pub fn vendor(&self) -> Vendor {
         match self.source {
-            Source::Nvml(_) => Vendor::Nvidia,
+            Source::Nvml(..) | Source::Host | Source::Unreadable(_) => Vendor::Nvidia,
             Source::Sysfs(_) => Vendor::Amd,
         }
     }
@@ -57,7 +73,8 @@ impl Gpu {
         self.index
     }
 
-    /// Its address as sysfs spells it, such as `0000:3b:00.0`.
+    /// Its address as sysfs spells it, such as `0000:3b:00.0`. An instance or a partition has its
+    /// parent's. It is empty for a GPU that is not on a PCI bus, such as Jetson Orin's.
     pub fn pci_id(&self) -> &str {
         &self.pci_id
     }
@@ -67,18 +84,37 @@ impl Gpu {
         self.uuid.as_deref()
     }
 
-    /// Reads its memory now.
+    /// Whether it is an NVIDIA GPU whose memory is the host's, as on GB10 and Jetson.
+    pub fn uses_host_memory(&self) -> bool {
+        matches!(self.source, Source::Host)
+    }
+
+    /// Reads its memory now. If it [uses the host's](Self::uses_host_memory), that is
+    /// [`host_memory`].
     pub fn memory(&self) -> Result<Memory, Error> {
         match &self.source {
-            Source::Nvml(driver) => driver.memory(self),
-            Source::Sysfs(directory) => amd::memory(directory),
+            Source::Nvml(driver, index) => driver.memory(self, *index),
+            Source::Host => host_memory(),
+            Source::Unreadable(cause) => {
+                Err(Error::new(cause.kind(), format!("cannot read the memory of {self}: {cause}")))
+            }
+            Source::Sysfs(node) => node.memory(),
         }
+    }
+
+    /// This GPU, and then its MIG instances.
+    pub(crate) fn and_instances(&self) -> impl Iterator<Item = &Gpu> {
+        let instances = if let Mig::Parent(instances) = &self.mig { &instances[..] } else { &[] };
+        std::iter::once(self).chain(instances)
     }
 }
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "GPU {} at {}", self.index, self.pci_id)?;
+        write!(f, "GPU {}", self.index)?;
+        if !self.pci_id.is_empty() {
+            write!(f, " at {}", self.pci_id)?;
+        }
         self.uuid.iter().try_for_each(|uuid| write!(f, " ({uuid})"))
     }
 }
@@ -94,6 +130,10 @@ pub struct Gpus {
 impl Gpus {
     fn all(gpus: Vec<Gpu>) -> Self {
         Self { gpus, narrowed_by: Vec::new() }
+    }
+
+    pub(crate) fn vendor(&self) -> Option<Vendor> {
+        self.first().map(Gpu::vendor)
     }
 
     /// All of the machine's GPUs: NVIDIA's if it has any, otherwise AMD's.
@@ -127,11 +167,14 @@ impl Gpus {
         amd::gpus(sysfs.as_ref()).map(Self::all)
     }
 
-    /// Those of the machine's GPUs that this process's environment leaves visible. A GPU's
-    /// position in the result is its CUDA or HIP ordinal.
+    /// Those of the machine's GPUs that this process's environment leaves visible, by the rules
+    /// that CUDA and ROCm document, in the order of their ordinals.
+    ///
+    /// This does not start CUDA, and so takes NVIDIA GPUs to be numbered as with
+    /// `CUDA_DEVICE_ORDER=PCI_BUS_ID`. [`visible`](crate::visible) asks CUDA.
     #[must_use]
     pub fn visible(self) -> Self {
-        self.visible_with(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        self.visible_with(visibility::own_variable)
     }
 
     /// Like [`visible`](Self::visible), in the environment that `variable` looks names up in.

@@ -1,8 +1,7 @@
 //! Which GPUs a process may use, where they sit on the PCI bus, and how much memory is free.
 //!
-//! NVIDIA devices come from NVML, loaded at run time, and AMD devices from sysfs. Neither source
-//! honours `CUDA_VISIBLE_DEVICES` or its twins, so this crate applies them the way CUDA and ROCm
-//! do. Nothing here creates a context on a device.
+//! NVIDIA devices come from the CUDA driver and NVML, both loaded at run time, and AMD devices from
+//! sysfs. Nothing here creates a context on a device.
 //!
 //! ```
 //! match dist_device::visible() {
@@ -17,6 +16,8 @@
 //! ```
 
 mod amd;
+#[allow(unsafe_code)]
+mod cuda;
 mod error;
 mod gpu;
 mod host;
@@ -31,7 +32,16 @@ pub use list::{DeviceId, parse_device_list};
 
 /// The GPUs that this process may use, in the order of their ordinals.
 ///
-/// Short for [`Gpus::detect`], then [`Gpus::visible`].
+/// NVIDIA's are those that CUDA itself lists, so this initialises CUDA: a later change of
+/// `CUDA_VISIBLE_DEVICES` has no effect on this process, and a child that is forked without `exec`
+/// cannot use CUDA. [`Gpus::detect`] and then [`Gpus::visible`] predict the list without that.
 pub fn visible() -> Result<Gpus, Error> {
-    Ok(Gpus::detect()?.visible())
+    let all = Gpus::detect();
+    match cuda::Cuda::load().map(|cuda| cuda.devices()) {
+        Some(Ok(devices)) if !devices.is_empty() => Ok(visibility::as_cuda_lists(devices, all)),
+        Some(none) if all.as_ref().is_ok_and(|all| all.vendor() == Some(Vendor::Nvidia)) => {
+            Ok(visibility::as_cuda_lists(none?, all))
+        }
+        _ => Ok(all?.visible()),
+    }
 }

@@ -1,8 +1,12 @@
 //! How each runtime turns its variable into a list of devices.
 
+use std::collections::HashSet;
 use std::mem::discriminant;
 
-use crate::{DeviceId, Gpu, Gpus, Vendor, parse_device_list};
+use crate::gpu::{Mig, Source};
+use crate::{DeviceId, Error, ErrorKind, Gpu, Gpus, Vendor, cuda, parse_device_list};
+
+const CUDA_LIST: &str = "CUDA_VISIBLE_DEVICES";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Runtime {
@@ -11,13 +15,43 @@ enum Runtime {
     Hip,
 }
 
+pub(crate) fn own_variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
+}
+
+/// CUDA's `devices`, with what NVML knows of each. JetPack 5 and some containers have no NVML.
+pub(crate) fn as_cuda_lists(devices: Vec<cuda::Device>, all: Result<Gpus, Error>) -> Gpus {
+    let describe = |(ordinal, device): (usize, cuda::Device)| {
+        let mut known = all.iter().flat_map(|all| all.iter()).flat_map(Gpu::and_instances);
+        let known = known.find(|gpu| gpu.uuid().is_some_and(|uuid| uuid.ends_with(&device.uuid)));
+        let gpu = known.cloned().unwrap_or_else(|| {
+            let unlisted = || Error::new(ErrorKind::Query, "NVML does not list it".into());
+            Gpu {
+                index: ordinal,
+                // CUDA makes an address up for a GPU that is not on the bus.
+                pci_id: if device.is_integrated { String::new() } else { device.pci_id },
+                uuid: Some(format!("GPU-{}", device.uuid)),
+                mig: Mig::Off,
+                source: Source::Unreadable(all.as_ref().err().cloned().unwrap_or_else(unlisted)),
+            }
+        });
+        if device.is_integrated { Gpu { source: Source::Host, ..gpu } } else { gpu }
+    };
+    Gpus {
+        gpus: devices.into_iter().enumerate().map(describe).collect(),
+        narrowed_by: Vec::from_iter(
+            own_variable(CUDA_LIST).map(|it| format!("{CUDA_LIST}={it:?}")),
+        ),
+    }
+}
+
 pub(crate) fn narrow(mut list: Gpus, variable: &dyn Fn(&str) -> Option<String>) -> Gpus {
     // Each layer chooses among what the one before left, by the first of its variables that is set.
-    let layers: &[(Runtime, &[&str])] = match list.first().map(Gpu::vendor) {
-        Some(Vendor::Nvidia) => &[(Runtime::Cuda, &["CUDA_VISIBLE_DEVICES"])],
+    let layers: &[(Runtime, &[&str])] = match list.vendor() {
+        Some(Vendor::Nvidia) => &[(Runtime::Cuda, &[CUDA_LIST])],
         Some(Vendor::Amd) => &[
             (Runtime::Rocr, &["ROCR_VISIBLE_DEVICES"]),
-            (Runtime::Hip, &["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]),
+            (Runtime::Hip, &["HIP_VISIBLE_DEVICES", CUDA_LIST]),
         ],
         None => &[],
     };
@@ -27,13 +61,28 @@ pub(crate) fn narrow(mut list: Gpus, variable: &dyn Fn(&str) -> Option<String>) 
             list.narrowed_by.push(format!("{name}={value:?}"));
         }
     }
-    // CUDA cannot use a partitioned GPU as a whole, and takes its first instance.
-    for gpu in &mut list.gpus {
-        if let Some(first) = gpu.instances.first() {
-            *gpu = instance(gpu, first);
+    list.gpus = apply_mig(list.gpus);
+    list
+}
+
+/// The rules of "CUDA Device Enumeration" in NVIDIA's MIG user guide.
+fn apply_mig(gpus: Vec<Gpu>) -> Vec<Gpu> {
+    let usable = gpus.into_iter().flat_map(|gpu| match gpu.mig {
+        Mig::Parent(instances) => instances,
+        Mig::Off | Mig::Instance { .. } => vec![gpu],
+    });
+    let (mut listed, mut gpu_instances) = (Vec::new(), HashSet::new());
+    for gpu in usable {
+        match (&gpu.mig, &gpu.source) {
+            (Mig::Instance { .. }, Source::Nvml(driver, _)) if !driver.shows_many_instances() => {
+                return vec![gpu];
+            }
+            (Mig::Instance { gpu_instance }, _)
+                if !gpu_instances.insert((gpu.index, *gpu_instance)) => {}
+            _ => listed.push(gpu),
         }
     }
-    list
+    listed
 }
 
 fn choose(runtime: Runtime, gpus: &[Gpu], ids: &[DeviceId]) -> Vec<Gpu> {
@@ -60,19 +109,15 @@ fn find(gpus: &[Gpu], id: &DeviceId) -> Option<Gpu> {
         DeviceId::Uuid(wanted) => wanted,
     };
     // The older spelling of an instance: MIG-<GPU's UUID>/<GPU instance>/<compute instance>.
-    if let Some((parent, _)) = wanted.strip_prefix("MIG-").and_then(|rest| rest.split_once('/')) {
-        return Some(instance(&find(gpus, &DeviceId::Uuid(parent.to_owned()))?, wanted));
+    if let Some((parent, ids)) = wanted.strip_prefix("MIG-").and_then(|rest| rest.split_once('/')) {
+        let mig = Mig::Instance { gpu_instance: ids.split('/').next()?.parse().ok() };
+        let parent = find(gpus, &DeviceId::Uuid(parent.to_owned()))?;
+        return Some(Gpu { uuid: Some(wanted.clone()), mig, ..parent });
     }
-    let matches = |uuid: &&String| {
-        uuid.get(..wanted.len()).is_some_and(|start| start.eq_ignore_ascii_case(wanted))
+    let matches = |gpu: &&Gpu| {
+        let start = gpu.uuid().and_then(|uuid| uuid.get(..wanted.len()));
+        start.is_some_and(|start| start.eq_ignore_ascii_case(wanted))
     };
-    let mut found = gpus.iter().flat_map(|gpu| {
-        let whole = gpu.uuid.iter().filter(matches).map(|_| gpu.clone());
-        whole.chain(gpu.instances.iter().filter(matches).map(|uuid| instance(gpu, uuid)))
-    });
-    found.next().filter(|_| found.next().is_none())
-}
-
-fn instance(parent: &Gpu, uuid: &str) -> Gpu {
-    Gpu { uuid: Some(uuid.to_owned()), instances: Vec::new(), ..parent.clone() }
+    let mut found = gpus.iter().flat_map(Gpu::and_instances).filter(matches);
+    found.next().filter(|_| found.next().is_none()).cloned()
 }

@@ -79,7 +79,9 @@ fn devices() -> Vec<Finding> {
     let described = gpus.iter().map(|gpu| {
         let memory = gpu.memory().map_err(unavailable)?;
         let (vendor, free, total) = (gpu.vendor(), memory.free >> 20, memory.total >> 20);
-        Ok(format!("{vendor:?} GPU at {}, {free} of {total} MiB free", gpu.pci_id()))
+        let at = if gpu.pci_id().is_empty() { "" } else { " at " };
+        let whose = if gpu.uses_host_memory() { "the host's " } else { "" };
+        Ok(format!("{vendor:?} GPU{at}{}, {free} of {whose}{total} MiB free", gpu.pci_id()))
     });
     described.enumerate().map(|(ordinal, outcome)| finding("device", ordinal, outcome)).collect()
 }

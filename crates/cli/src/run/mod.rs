@@ -1,5 +1,6 @@
 //! `distctl run`: torchrun's flags, for any program.
 
+pub(crate) mod gpus;
 mod unsupported;
 
 use std::ffi::OsString;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
+use dist_affinity::{PciId, Placement};
 use dist_env::{Endpoint, Environment, Settings};
 use dist_launch::{Launch, Nodes};
 use unsupported::Unsupported;
@@ -156,7 +158,8 @@ fn parse_tee(text: &str) -> Result<u8, &'static str> {
 pub(crate) fn run(args: Args) -> Outcome {
     let env = Environment::current();
     let settings = Settings::load(&env)?;
-    let mut launch = Launch::new(args.nproc()?);
+    let gpus = args.gpus(&settings)?;
+    let mut launch = Launch::new(args.nproc(gpus.len()));
     launch.nodes = args.nodes();
     if !args.standalone {
         launch.nodes = launch.nodes.with_scheduler(&env, &settings)?;
@@ -172,7 +175,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     launch.output.tag_stderr = args.tee & 2 != 0;
     launch.output.log_dir = args.log_dir.clone();
 
-    let placements = if args.pin { placements(launch.nproc_per_node) } else { Vec::new() };
+    let placements = if args.pin { placements(launch.nproc_per_node, &gpus) } else { Vec::new() };
     let outcome = launch.run(|local_rank| {
         let mut command = args.command(&env);
         if let Some(placement) = placements.get(local_rank) {
@@ -188,17 +191,27 @@ pub(crate) fn run(args: Args) -> Outcome {
 }
 
 impl Args {
-    fn nproc(&self) -> Result<usize, String> {
-        let gpus = || match dist_device::visible().map(|gpus| gpus.len()) {
-            Ok(0) => Err("--nproc-per-node is gpu, but no GPU is visible".to_owned()),
-            count => count.map_err(|why| format!("--nproc-per-node is gpu, but {why}")),
-        };
-        let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
+    /// Empty if no flag needs them.
+    fn gpus(&self, settings: &Settings) -> Result<Vec<Option<PciId>>, String> {
+        if !self.pin && !matches!(self.nproc_per_node, Nproc::Gpu | Nproc::Auto) {
+            return Ok(Vec::new());
+        }
+        gpus::list(settings.timeout()).or_else(|why| {
+            if matches!(self.nproc_per_node, Nproc::Gpu) {
+                return Err(format!("--nproc-per-node is gpu, but {why}"));
+            }
+            if why.kind() != dist_core::ErrorKind::Unavailable {
+                dist_core::log::warn!("going on as if there were no GPU: {why}");
+            }
+            Ok(Vec::new())
+        })
+    }
+
+    fn nproc(&self, gpus: usize) -> usize {
         match self.nproc_per_node {
-            Nproc::Exactly(count) => Ok(count),
-            Nproc::Gpu => gpus(),
-            Nproc::Cpu => Ok(cpus()),
-            Nproc::Auto => Ok(gpus().unwrap_or_else(|_| cpus())),
+            Nproc::Exactly(count) => count,
+            Nproc::Gpu | Nproc::Auto if gpus > 0 => gpus,
+            _ => std::thread::available_parallelism().map_or(1, usize::from),
         }
     }
 
@@ -242,12 +255,9 @@ impl Args {
     }
 }
 
-fn placements(nproc: usize) -> Vec<dist_affinity::Placement> {
-    let gpus = dist_device::visible().ok();
-    let device = |local_rank| {
-        let gpus = gpus.as_ref()?;
-        gpus[gpus.ordinal_for(local_rank).ok()?].pci_id().parse().ok()
-    };
+fn placements(nproc: usize, gpus: &[Option<PciId>]) -> Vec<Placement> {
+    // As in `Gpus::ordinal_for`, all ranks use the only GPU.
+    let device = |local_rank| *gpus.get(if gpus.len() == 1 { 0 } else { local_rank })?;
     let placements = dist_affinity::plan_here(&(0..nproc).map(device).collect::<Vec<_>>());
     for (local_rank, placement) in placements.iter().enumerate() {
         if let Some(why) = placement.skipped() {

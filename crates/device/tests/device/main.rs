@@ -1,7 +1,8 @@
-//! Devices are found through a stand-in for NVML and through made-up sysfs trees.
+//! Devices are found through a stand-in for NVIDIA's driver and through made-up sysfs trees.
 
 mod amd;
 mod list;
+mod machine;
 mod nvidia;
 
 use std::fs;

@@ -1,21 +1,16 @@
-use std::process::Command;
 use std::sync::LazyLock;
 
 use dist_device::{ErrorKind, Gpus, Vendor};
 
-use crate::{indices, under};
+use crate::{indices, machine, under};
 
-static ALL: LazyLock<Gpus> = LazyLock::new(|| {
+static ALL: LazyLock<Gpus> = LazyLock::new(|| gpus_of("r570"));
+
+fn gpus_of(machine: &str) -> Gpus {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let library = directory.path().join("libnvidia-ml.so.1");
-    let built = Command::new("rustc")
-        .args(["--edition=2021", "--crate-type=cdylib", "-o"])
-        .arg(&library)
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/device/nvml_stand_in.rs"))
-        .status();
-    assert!(built.unwrap().success());
-    Gpus::from_nvml(library).unwrap()
-});
+    machine::install(machine, directory.path());
+    Gpus::from_nvml(directory.path().join("libnvidia-ml.so.1")).unwrap()
+}
 
 fn visible(list: &str) -> Gpus {
     under(&ALL, &[("CUDA_VISIBLE_DEVICES", list)])
@@ -53,7 +48,7 @@ fn the_list_is_read_as_cuda_reads_it() {
     for (list, expected) in cases {
         assert_eq!(indices(&visible(list)), *expected, "{list:?}");
     }
-    assert_eq!(indices(&under(&ALL, &[("HIP_VISIBLE_DEVICES", "1")])), [0, 1, 2, 3]);
+    assert_eq!(indices(&under(&ALL, &[("HIP_VISIBLE_DEVICES", "1")])), [0, 1, 2, 3, 3]);
 }
 
 #[test]
@@ -61,6 +56,36 @@ fn a_mig_instance_has_its_own_memory_and_its_parents_address() {
     let named = &visible("MIG-33cc")[0];
     assert_eq!((named.pci_id(), named.memory().unwrap().used), ("0000:3f:00.0", 6 << 30));
     assert_eq!(visible("3")[0].memory().unwrap().used, 5 << 30, "the first instance");
+}
+
+#[test]
+fn how_many_mig_instances_are_visible_depends_on_the_driver() {
+    let older = gpus_of("r535");
+    let uuids = |all: &Gpus, list: Option<&str>| {
+        let visible = under(all, list.map(|list| ("CUDA_VISIBLE_DEVICES", list)).as_slice());
+        visible.iter().map(|gpu| &gpu.uuid().unwrap()[..6]).collect::<Vec<_>>().join(" ")
+    };
+    let cases = [
+        (None, "MIG-11", "GPU-89 GPU-89 GPU-5e MIG-11 MIG-33"),
+        (Some("2,0"), "GPU-5e GPU-89", "GPU-5e GPU-89"),
+        (Some("2,3"), "MIG-11", "GPU-5e MIG-11 MIG-33"),
+        (Some("MIG-55,MIG-33,MIG-11"), "MIG-55", "MIG-55 MIG-11"),
+    ];
+    for (list, on_older, on_newer) in cases {
+        assert_eq!([uuids(&older, list), uuids(&ALL, list)], [on_older, on_newer], "{list:?}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn an_integrated_gpu_has_the_hosts_memory_and_maybe_no_address() {
+    for (machine, place) in [("gb10", "GPU 0 at 0000:3b:00.0"), ("orin", "GPU 0")] {
+        let gpu = &under(&gpus_of(machine), &[("CUDA_VISIBLE_DEVICES", "GPU-8932")])[0];
+        assert_eq!(gpu.to_string(), format!("{place} (GPU-8932f937-d72c-4106-c12f-20bd9faed9f6)"));
+        assert_eq!(gpu.memory().unwrap().total, dist_device::host_memory().unwrap().total);
+    }
+    let withheld = ALL[3].memory().unwrap_err().to_string();
+    assert!(withheld.contains("permission"), "only \"not supported\" means the host's: {withheld}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A rank's device, and the check that no rank is short of memory on it.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use dist_core::{Device, Error, ErrorKind, Result};
@@ -31,13 +32,19 @@ impl Seat {
     pub(super) fn pci_id(&self) -> Option<String> {
         self.gpu.as_ref().map(|gpu| gpu.pci_id().to_owned())
     }
+
+    /// A name for its GPU's memory, which is the same for the ranks of a node that share it.
+    fn gpu_memory(&self) -> Option<String> {
+        let gpu = self.gpu.as_ref()?;
+        if gpu.uses_host_memory() { Some("host".into()) } else { gpu.uuid().map(str::to_owned) }
+    }
 }
 
 fn free_memory(gpu: Option<&Gpu>) -> Result<u64> {
     Ok(gpu.map_or_else(dist_device::host_memory, Gpu::memory).map_err(unavailable)?.free)
 }
 
-/// This rank's free memory and the least of any rank. Every rank gets the same verdict.
+/// This rank's free memory, and the least that any rank can take. Every rank gets the same verdict.
 pub(super) fn check(world: &World, seat: &Seat) -> Result<(u64, u64)> {
     let percent = world.options().param::<u64>("min_memory_percent")?.unwrap_or_default();
     if percent > 100 {
@@ -45,11 +52,12 @@ pub(super) fn check(world: &World, seat: &Seat) -> Result<(u64, u64)> {
     }
     // Ranks that share memory must not read it while others are still allocating.
     world.barrier()?;
-    let readings =
-        world.all_gather_value(&(world.job().host().to_owned(), free_memory(seat.gpu.as_ref())))?;
+    let pool = seat.gpu_memory().map(|name| (world.job().node_rank(), name));
+    let reading = (world.job().host().to_owned(), free_memory(seat.gpu.as_ref()), pool);
+    let readings = world.all_gather_value(&reading)?;
     let who = |rank: usize| format!("rank {rank} on {}", readings[rank].0);
     let mut free = Vec::new();
-    for (rank, (_, reading)) in readings.iter().enumerate() {
+    for (rank, (_, reading, _)) in readings.iter().enumerate() {
         free.push(*reading.as_ref().map_err(|cause| {
             Error::new(cause.kind(), format!("{}: {}", who(rank), cause.message())).with_peer(rank)
         })?);
@@ -68,7 +76,13 @@ pub(super) fn check(world: &World, seat: &Seat) -> Result<(u64, u64)> {
         );
         return Err(Error::new(ErrorKind::Unavailable, message).with_peer(short));
     }
-    Ok((free[world.rank()], free[short]))
+
+    let mut sharers = HashMap::<_, u64>::new();
+    for pool in readings.iter().filter_map(|(_, _, pool)| pool.as_ref()) {
+        *sharers.entry(pool).or_default() += 1;
+    }
+    let share = |rank: usize| free[rank] / readings[rank].2.as_ref().map_or(1, |it| sharers[it]);
+    Ok((free[world.rank()], (0..free.len()).map(share).min().unwrap_or(0)))
 }
 
 pub(super) struct Gibibytes(pub(super) u64);

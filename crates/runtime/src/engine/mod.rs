@@ -110,7 +110,8 @@ impl Engine {
 
     /// The free bytes of the rank that had the fewest once the groups were formed.
     ///
-    /// It is the same on every rank, so caches sized from it agree.
+    /// It is the same on every rank, so caches sized from it agree. Ranks that share a GPU each
+    /// count an equal part of it. CPU ranks each count all of their host's memory.
     pub fn least_free_memory(&self) -> u64 {
         self.least_free
     }

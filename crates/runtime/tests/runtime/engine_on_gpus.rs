@@ -1,7 +1,9 @@
 //! The engine initializer's GPU path, on processes with stand-ins for NVML, CUDA and NCCL.
 
+#[path = "../../../device/tests/device/machine.rs"]
+mod machine;
+
 use std::path::Path;
-use std::process::Command;
 
 use dist_nccl::cudarc::driver::CudaContext;
 use dist_nccl::output;
@@ -11,19 +13,14 @@ use dist_test::Ranks;
 
 use crate::assert_says;
 
-const IN_RANK: &str = "NVML_STAND_IN_IS_BUILT";
+const IN_RANK: &str = "DRIVER_STAND_IN_IS_BUILT";
 
-/// Three ranks that see GPUs with 80, 78, 77 and 75 GiB free.
-fn three_ranks(test: &str) -> Ranks {
+/// Three ranks on one of the stand-in's machines. Its servers' whole GPUs have 80, 78 and 77 GiB
+/// free.
+fn three_ranks(test: &str, machine: &str) -> Ranks {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(test);
     if std::env::var_os(IN_RANK).is_none() {
-        std::fs::create_dir_all(&directory).unwrap();
-        let built = Command::new("rustc")
-            .args(["--edition=2021", "--crate-type=cdylib", "-o"])
-            .arg(directory.join("libnvidia-ml.so.1"))
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../device/tests/device/nvml_stand_in.rs"))
-            .status();
-        assert!(built.unwrap().success());
+        machine::install(machine, &directory);
     }
     Ranks::new(3)
         .env(IN_RANK, "1")
@@ -41,7 +38,7 @@ fn start(change: impl FnOnce(&mut EngineConfig)) -> Result<Engine> {
 
 #[test]
 fn three_gpus_reduce_and_agree_on_the_least_free_memory() {
-    three_ranks("reduce").env("CUDA_VISIBLE_DEVICES", "2,0,1").run_bare(|rank| {
+    three_ranks("reduce", "r570").env("CUDA_VISIBLE_DEVICES", "2,0,1").run_bare(|rank| {
         let engine =
             start(|config| (config.hidden_size, config.max_tokens) = (Some(1024), Some(512)))?;
         assert_eq!(
@@ -65,10 +62,49 @@ fn three_gpus_reduce_and_agree_on_the_least_free_memory() {
 
 #[test]
 fn a_rank_beyond_the_visible_gpus_fails_every_rank_with_the_list() {
-    three_ranks("beyond").env("CUDA_VISIBLE_DEVICES", "1,0,-1,2").run_bare(|_| {
+    three_ranks("beyond", "r570").env("CUDA_VISIBLE_DEVICES", "1,0,-1,2").run_bare(|_| {
         let refusal = start(|_| ()).unwrap_err();
         assert_eq!(refusal.peer(), Some(2));
         assert_says(&refusal, &["device 2 is needed", "\"1,0,-1,2\"", "1: GPU 0 at 0000:3b:00.0"]);
         Ok(())
     });
+}
+
+#[test]
+fn a_rank_reads_the_memory_of_the_gpu_that_cuda_gives_it() {
+    three_ranks("mixed", "mixed").run_bare(|rank| {
+        let free = ["77.00 GiB after", "80.00 GiB after", "78.00 GiB after"][rank];
+        let engine = start(|_| ())?.to_string();
+        assert!(engine.ends_with(free), "{engine}");
+        Ok(())
+    });
+}
+
+fn ranks_divide_the_hosts_memory(machine: &str) {
+    three_ranks(machine, machine).env("DIST_MIN_MEMORY_PERCENT", "0").run_bare(|rank| {
+        // NCCL lets ranks share a GPU if it takes them for different hosts.
+        #[allow(unsafe_code)]
+        // SAFETY: no other thread of this rank reads the environment yet.
+        unsafe {
+            std::env::set_var("NCCL_HOSTID", rank.to_string());
+        }
+        let engine = start(|_| ())?;
+        assert_eq!(engine.device(), Device::Cuda(0));
+        let own: f64 = engine.to_string().rsplit(' ').nth(2).unwrap().parse()?;
+        let least = engine.world().all_gather_value(&own)?.into_iter().fold(own, f64::min);
+        let gibibytes = |bytes: u64| bytes as f64 / f64::from(1 << 30);
+        assert!(0.0 < least && least <= gibibytes(dist_device::host_memory()?.total));
+        assert!((gibibytes(engine.least_free_memory()) - least / 3.0).abs() < 0.01, "{engine}");
+        Ok(())
+    });
+}
+
+#[test]
+fn an_engine_starts_on_gb10() {
+    ranks_divide_the_hosts_memory("gb10");
+}
+
+#[test]
+fn an_engine_starts_on_jetson_orin() {
+    ranks_divide_the_hosts_memory("orin");
 }

@@ -3,6 +3,7 @@
 //! Each test is a few shell lines, in which `distctl` and `all_reduce` are on the path.
 
 mod by_hand;
+mod gpus;
 mod launchers;
 mod namespaces;
 mod nodes;
