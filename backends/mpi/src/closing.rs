@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use dist_core::Result;
 
-use crate::library::{check_thread, checked};
+use crate::calls::{check_thread, checked};
 use crate::lock;
 use crate::mailbox::Mailbox;
 use crate::pending::poll_for;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -10,22 +11,33 @@ use dist_core::{Error, ErrorKind, GroupOptions, Process, Result};
 use mpi::ffi;
 use serde::{Deserialize, Serialize};
 
-use crate::closing;
+use crate::calls::{self, Comm, Threads, checked};
 use crate::collectives::MOST_CHUNKS;
-use crate::library::{self, Threads, checked};
 use crate::link::MpiCommunicator;
-use crate::mailbox::Comm;
-use crate::world_errors::WorldErrorsReturn;
+use crate::{closing, library, world};
 
 const CHUNK_SETTING: &str = "mpi.chunk_bytes";
 const DEFAULT_CHUNK: usize = 1 << 20;
 const CHUNKS: std::ops::RangeInclusive<usize> = 64..=(1 << 30) / MOST_CHUNKS;
+const ADVICE_FOR_SOME_PROCESSES: &str = "
+  a wildcard receive on MPI_COMM_WORLD may have taken one of its messages; call \
+    dist_mpi::identify on every process of the job first, so that groups form on a duplicate";
 
 #[derive(Serialize, Deserialize)]
 struct MpiInfo {
     mpi_rank: c_int,
     mpi_size: c_int,
     chunk_bytes: usize,
+    has_duplicate: bool,
+}
+
+/// How a group forms, which rank 0 decides for all.
+#[derive(Clone, Serialize, Deserialize)]
+struct Plan {
+    /// Each member's rank in `MPI_COMM_WORLD`; `None` if those are the global ranks.
+    mpi_ranks: Option<Vec<c_int>>,
+    /// Whether the members have the duplicate, or are all the processes and so can make it.
+    on_duplicate: bool,
 }
 
 pub(crate) fn chunk_bytes(options: &GroupOptions) -> Result<usize> {
@@ -46,22 +58,32 @@ pub(crate) fn connect(request: &Connect) -> Result<MpiCommunicator> {
         mpi_rank: library.rank,
         mpi_size: library.size,
         chunk_bytes,
+        has_duplicate: world::is_duplicated(),
     });
-    let met = request.roll_call().run(card, mpi_ranks);
-    let ((library, chunk_bytes), (id, ranks)) = (ready?, met?);
-    let ranks = ranks.unwrap_or_else(|| request.members.iter().map(|&it| it as c_int).collect());
+    let met = request.roll_call().run(card, plan);
+    let ((library, chunk_bytes), (id, plan)) = (ready?, met?);
+    let ranks = plan.mpi_ranks.unwrap_or_else(|| request.members.iter().map(|&it| it as c_int).collect());
     // Tells apart the groups that other threads are forming. Every MPI has tags of 15 bits.
     let tag = id.bytes().fold(0, |hash: c_int, byte| (hash * 31 + c_int::from(byte)) % 32749);
     closing::sweep();
-    let comm = match library.threads {
-        Threads::Any => within(timeout, move || create(&ranks, tag, Threads::Any)),
-        threads => create(&ranks, tag, threads),
+    let parent = match plan.on_duplicate {
+        true => world::duplicate(timeout)?,
+        // SAFETY: a constant.
+        false => Comm(unsafe { ffi::RSMPI_COMM_WORLD }),
     };
-    MpiCommunicator::new(comm?, request, chunk_bytes)
+    let create = move || create(parent, &ranks, tag, library.threads);
+    let comm = if library.threads == Threads::Any { within(timeout, create)? } else { Some(create()?) };
+    let comm = comm.ok_or_else(|| {
+        calls::A_GROUP_FAILED.store(true, Ordering::Relaxed);
+        let advice = if plan.on_duplicate { "" } else { ADVICE_FOR_SOME_PROCESSES };
+        let message =
+            format!("all ranks came, but MPI did not form their group within {timeout:?}{advice}");
+        Error::new(ErrorKind::Timeout, message)
+    })?;
+    MpiCommunicator::new(comm, request, chunk_bytes)
 }
 
-/// Each member's rank in `MPI_COMM_WORLD`, for every member; `None` if those are the global ranks.
-fn mpi_ranks(cards: Vec<(Process, Result<MpiInfo>)>) -> Result<Vec<Option<Vec<c_int>>>> {
+fn plan(cards: Vec<(Process, Result<MpiInfo>)>) -> Result<Vec<Plan>> {
     let ready = cards.into_iter().map(|(process, card)| match card {
         Ok(card) => Ok((process, card)),
         Err(error) => {
@@ -88,24 +110,25 @@ fn mpi_ranks(cards: Vec<(Process, Result<MpiInfo>)>) -> Result<Vec<Option<Vec<c_
     });
     disagreement("configuration", settings).map_or(Ok(()), Err)?;
     let alike = cards.iter().all(|(process, card)| process.rank == card.mpi_rank as usize);
-    let ranks = (!alike).then(|| cards.iter().map(|(_, card)| card.mpi_rank).collect());
-    Ok(vec![ranks; cards.len()])
+    let mpi_ranks = (!alike).then(|| cards.iter().map(|(_, card)| card.mpi_rank).collect());
+    let on_duplicate =
+        cards.iter().all(|(_, card)| card.has_duplicate || card.mpi_size as usize == cards.len());
+    Ok(vec![Plan { mpi_ranks, on_duplicate }; cards.len()])
 }
 
-fn create(ranks: &[c_int], tag: c_int, threads: Threads) -> Result<Comm> {
-    let _errors_return = WorldErrorsReturn::new()?;
+fn create(parent: Comm, ranks: &[c_int], tag: c_int, threads: Threads) -> Result<Comm> {
     // SAFETY: every pointer is to a local or to `ranks`, and each group is freed once.
     unsafe {
-        let (world, mut comm) = (ffi::RSMPI_COMM_WORLD, ffi::RSMPI_COMM_NULL);
+        let mut comm = ffi::RSMPI_COMM_NULL;
         let (mut everyone, mut members) = (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL);
-        checked!(MPI_Comm_group(world, &mut everyone))?;
+        checked!(MPI_Comm_group(parent.0, &mut everyone))?;
         checked!(MPI_Group_incl(everyone, ranks.len() as c_int, ranks.as_ptr(), &mut members))?;
         checked!(MPI_Group_free(&mut everyone))?;
-        let mut create = || ffi::MPI_Comm_create_group(world, members, tag, &mut comm);
+        let mut create = || ffi::MPI_Comm_create_group(parent.0, members, tag, &mut comm);
         let created = match threads {
             // This may never return, and must not then keep MPI from being finalised.
-            Threads::Any => library::check("MPI_Comm_create_group", create()),
-            _ => library::call("MPI_Comm_create_group", create),
+            Threads::Any => calls::check("MPI_Comm_create_group", create()),
+            _ => calls::call("MPI_Comm_create_group", create),
         };
         checked!(MPI_Group_free(&mut members))?;
         created?;
@@ -118,15 +141,10 @@ fn create(ranks: &[c_int], tag: c_int, threads: Threads) -> Result<Comm> {
 fn within(
     timeout: Duration,
     create: impl FnOnce() -> Result<Comm> + Send + 'static,
-) -> Result<Comm> {
+) -> Result<Option<Comm>> {
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::Builder::new().name("dist-mpi-group".into());
     let started = thread.spawn(move || sender.send(create()));
     started.map_err(|cause| Error::io("start a thread to form a group", cause))?;
-    receiver.recv_timeout(timeout).unwrap_or_else(|_| {
-        library::A_GROUP_FAILED.store(true, std::sync::atomic::Ordering::Relaxed);
-        let message =
-            format!("all ranks came, but MPI did not form their group within {timeout:?}");
-        Err(Error::new(ErrorKind::Timeout, message))
-    })
+    receiver.recv_timeout(timeout).ok().transpose()
 }

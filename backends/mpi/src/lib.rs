@@ -18,6 +18,8 @@
 //! ```
 
 #[allow(unsafe_code)]
+mod calls;
+#[allow(unsafe_code)]
 mod closing;
 #[allow(unsafe_code)]
 mod collectives;
@@ -36,7 +38,7 @@ mod pending;
 #[allow(unsafe_code)]
 mod rendezvous;
 #[allow(unsafe_code)]
-mod world_errors;
+mod world;
 
 use dist_core::backend::{Backend, Communicator, Connect};
 use dist_core::fork::lock;
@@ -62,7 +64,7 @@ impl Backend for MpiBackend {
 
     fn probe(&self, options: &GroupOptions) -> Result<String> {
         connect::chunk_bytes(options)?;
-        library::refuse_if_finalised()?;
+        calls::refuse_if_finalised()?;
         library::version()
     }
 

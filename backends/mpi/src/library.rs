@@ -1,30 +1,19 @@
-//! MPI's process-wide state: starting and ending it, its rules for threads, and its errors.
+//! Starting and ending MPI.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::atomic::Ordering;
+use std::sync::{Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
 use dist_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
-use crate::lock;
-
-/// Calls an MPI function under the library's rules for threads. It must be in an `unsafe` block.
-macro_rules! checked {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::library::call(stringify!($function), || ::mpi::ffi::$function($($argument),*))
-    };
-}
-pub(crate) use checked;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Threads {
-    MainOnly,
-    OneAtATime,
-    Any,
-}
+use crate::calls::{
+    A_GROUP_FAILED, THREADS, Threads, check, check_thread, checked, refuse_from_now,
+    refuse_if_finalised, to_text,
+};
+use crate::{closing, lock, world};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Library {
@@ -45,11 +34,8 @@ enum Phase {
 static PHASE: Mutex<Phase> = Mutex::new(Phase::Idle);
 static PHASE_CHANGED: Condvar = Condvar::new();
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-/// Held during each call: for reading if MPI takes calls from many threads at once.
-static FINALISED: RwLock<bool> = RwLock::new(false);
 /// If MPI is ours to finalise: in which process, and how long that may take after a failure.
 static OWNER: OnceLock<(u32, Duration)> = OnceLock::new();
-pub(crate) static A_GROUP_FAILED: AtomicBool = AtomicBool::new(false);
 
 fn enter(phase: Phase) {
     *lock(&PHASE) = phase;
@@ -102,18 +88,6 @@ pub(crate) fn start(timeout: Duration) -> Result<Library> {
     refuse_if_finalised()?;
     check_thread()?;
     Ok(library)
-}
-
-pub(crate) fn refuse_if_finalised() -> Result<()> {
-    let mut finalised = 0;
-    // SAFETY: this may be asked at any time.
-    unsafe { ffi::MPI_Finalized(&mut finalised) };
-    if finalised == 0 { Ok(()) } else { Err(gone()) }
-}
-
-fn gone() -> Error {
-    let message = "MPI has been finalised; call MPI_Finalize only after the last use of a group";
-    Error::new(ErrorKind::Unavailable, message)
 }
 
 /// MPI must start and end on one thread, and both calls block. On a thread of their own, they can
@@ -189,8 +163,9 @@ extern "C" fn before_finalising(
     _: *mut c_void,
     _: *mut c_void,
 ) -> c_int {
-    crate::closing::finish();
-    *FINALISED.write().unwrap_or_else(PoisonError::into_inner) = true;
+    closing::finish();
+    world::free();
+    refuse_from_now();
     0
 }
 
@@ -225,51 +200,8 @@ fn adopt() -> Result<Library> {
             null_mut()
         ))?;
         checked!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, null_mut()))?;
+        let _ = THREADS.set(threads);
         Ok(Library { rank, size, threads })
     }
 }
 
-fn threads() -> Threads {
-    match LIBRARY.get() {
-        Some(Ok(library)) => library.threads,
-        _ => Threads::OneAtATime,
-    }
-}
-
-/// Refuses a thread that the program's `MPI_Init` did not allow for.
-pub(crate) fn check_thread() -> Result<()> {
-    let mut allowed = 1;
-    if threads() == Threads::MainOnly {
-        refuse_if_finalised()?;
-        // SAFETY: any thread may ask this.
-        unsafe { ffi::MPI_Is_thread_main(&mut allowed) };
-    }
-    let message = "the program initialised MPI for its main thread alone; for other threads and \
-                   non-blocking calls, ask MPI_Init_thread for MPI_THREAD_MULTIPLE";
-    if allowed == 0 { Err(Error::new(ErrorKind::Unsupported, message)) } else { Ok(()) }
-}
-
-/// Runs `function`, which is the MPI call `name`, if MPI still runs and this thread may use it.
-pub(crate) fn call(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
-    let run = |finalised: bool| if finalised { Err(gone()) } else { check(name, function()) };
-    if threads() == Threads::Any {
-        return run(*FINALISED.read().unwrap_or_else(PoisonError::into_inner));
-    }
-    check_thread()?;
-    run(*FINALISED.write().unwrap_or_else(PoisonError::into_inner))
-}
-
-pub(crate) fn check(name: &str, code: c_int) -> Result<()> {
-    if code == 0 {
-        return Ok(());
-    }
-    let (mut text, mut len) = ([0_u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
-    // SAFETY: the buffer is as long as MPI asks for.
-    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
-    let message = format!("{name} failed: {}", to_text(&text));
-    Err(Error::new(ErrorKind::Backend, message).with_vendor_code(code.into()))
-}
-
-fn to_text(bytes: &[u8]) -> String {
-    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
-}

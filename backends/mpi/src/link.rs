@@ -8,8 +8,8 @@ use dist_core::backend::{Communicator, Connect, Context, FailureWatch, Op, name_
 use dist_core::{Device, Error, ErrorKind, Result};
 
 use crate::collectives::{self, Staging};
-use crate::library::{A_GROUP_FAILED, check_thread};
-use crate::mailbox::{Comm, Farewell, Mailbox, Notice, brief};
+use crate::calls::{A_GROUP_FAILED, Comm, check_thread};
+use crate::mailbox::{Farewell, Mailbox, Notice, brief};
 use crate::messages::{self, Ledger};
 use crate::pending::{Pace, Pending, poll_for};
 use crate::{closing, lock};

@@ -9,6 +9,7 @@ use dist_core::{DType, Error, ErrorKind, Result};
 use mpi::ffi;
 use serde::{Deserialize, Serialize};
 
+use crate::calls::Comm;
 use crate::pending::Pending;
 
 const NOTICE_TAG: c_int = 0;
@@ -16,14 +17,6 @@ const NOTICE_TAG: c_int = 0;
 const NOTICE_BYTES: usize = 3584;
 /// The most that a notice carries of a message, or of an error's text.
 pub(crate) const MOST_INLINE: usize = 3072;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Comm(pub(crate) ffi::MPI_Comm);
-
-// SAFETY: a handle, which belongs to no thread.
-unsafe impl Send for Comm {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Comm {}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Notice {

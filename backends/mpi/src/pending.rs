@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use dist_core::Result;
 use mpi::ffi;
 
-use crate::library::{call, checked};
+use crate::calls::{call, checked};
 
 /// Heap memory, and the request, if any, that is using it.
 #[derive(Debug, Default)]

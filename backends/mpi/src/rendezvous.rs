@@ -7,9 +7,9 @@ use std::time::Duration;
 use dist_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
-use crate::library;
+use crate::calls::A_GROUP_FAILED;
 use crate::pending::{Pending, poll_for};
-use crate::world_errors::WorldErrorsReturn;
+use crate::{library, world};
 
 /// Every message has this length on the wire, so that one collective is enough.
 const FRAME: usize = 4096;
@@ -17,29 +17,33 @@ const MOST_BYTES: usize = FRAME - 2;
 
 /// This process's rank in `MPI_COMM_WORLD`, and that communicator's size.
 ///
-/// Initialises MPI, unless the program has. That waits for every process of the job.
+/// Initialises MPI, unless the program has, and makes the duplicate of `MPI_COMM_WORLD` on which
+/// groups form. So the first call is a collective on that: all processes make it at the same point
+/// among the program's own.
 pub fn identify(timeout: Duration) -> Result<(usize, usize)> {
-    library::start(timeout).map(|library| (library.rank as usize, library.size as usize))
+    let library = library::start(timeout)?;
+    world::duplicate(timeout)?;
+    Ok((library.rank as usize, library.size as usize))
 }
 
 /// Returns rank 0's `message`, of at most 4094 bytes, on every rank.
 ///
-/// This is a collective on `MPI_COMM_WORLD`, so all ranks make it at the same point among the
-/// program's own.
+/// Every process of the job makes this call. It does what [`identify`] does first.
 pub fn broadcast(message: &[u8], timeout: Duration) -> Result<Vec<u8>> {
     library::start(timeout)?;
+    let world = world::duplicate(timeout)?;
     // A length past the limit is sent too, so that every rank learns of it.
     let mut frame = (message.len().min(FRAME) as u16).to_le_bytes().to_vec();
     frame.extend(message.iter().take(MOST_BYTES));
     frame.resize(FRAME, 0);
-    let (mut pending, _errors_return) = (Pending::new(frame), WorldErrorsReturn::new()?);
+    let mut pending = Pending::new(frame);
     // SAFETY: the frame is the request's own.
     pending.start("MPI_Ibcast", |frame, request| unsafe {
-        let (ptr, world) = (frame.as_mut_ptr().cast(), ffi::RSMPI_COMM_WORLD);
-        ffi::MPI_Ibcast(ptr, FRAME as c_int, ffi::RSMPI_UINT8_T, 0, world, request)
+        let ptr = frame.as_mut_ptr().cast();
+        ffi::MPI_Ibcast(ptr, FRAME as c_int, ffi::RSMPI_UINT8_T, 0, world.0, request)
     })?;
     if !poll_for(timeout, || pending.is_done())? {
-        library::A_GROUP_FAILED.store(true, Ordering::Relaxed);
+        A_GROUP_FAILED.store(true, Ordering::Relaxed);
         let message = format!("the ranks did not all meet over MPI within {timeout:?}");
         return Err(Error::new(ErrorKind::Timeout, message));
     }

@@ -5,8 +5,7 @@ use std::ffi::{c_int, c_void};
 use dist_core::Result;
 use mpi::ffi;
 
-use crate::library::checked;
-use crate::mailbox::Comm;
+use crate::calls::{Comm, checked};
 use crate::pending::Pending;
 
 /// Parts that lie end to end, described in bytes.

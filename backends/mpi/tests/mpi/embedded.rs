@@ -1,13 +1,15 @@
 //! Inside a program that initialises, uses and finalises MPI itself.
 #![allow(unsafe_code)]
 
+use std::time::Duration;
+
 use dist_core::{Call, ErrorKind, Group, ReduceOp, Result};
 use dist_test::conformance::Suite;
 use mpi::collective::SystemOperation;
-use mpi::traits::{Communicator, CommunicatorCollectives};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
 use mpi::{Threading, ffi};
 
-use crate::job::{assert_fails, ranks};
+use crate::job::{PATIENCE, Rank, assert_fails, ranks};
 use crate::spy;
 
 fn sum_both_ways(theirs: &impl Communicator, ours: &Group) -> Result<()> {
@@ -48,6 +50,82 @@ fn a_program_with_one_thread_at_a_time_conforms() {
         let world = rank.world()?;
         Suite::new().largest(1000).run(&world)?;
         sum_both_ways(&universe.world(), &world)
+    });
+}
+
+/// Runs `ours` while the program waits for any message, which must then still be the program's.
+fn beside_a_wildcard_receive(rank: &Rank, ours: impl FnOnce(usize) -> Result<()>) -> Result<()> {
+    let (universe, _) = mpi::initialize_with_threading(Threading::Multiple).unwrap();
+    let (theirs, mut received) = (universe.world(), [0_i32; 16]);
+    let (status, outcome) = mpi::request::scope(|scope| {
+        let pending = theirs.any_process().immediate_receive_into(scope, &mut received[..]);
+        let outcome = ours(theirs.rank() as usize).and_then(|()| rank.meet("ours is over", 3));
+        theirs.process_at_rank((theirs.rank() + 1) % 3).send_with_tag(&[42; 16][..], 7);
+        (pending.wait(), outcome)
+    });
+    outcome?;
+    assert_eq!((status.tag(), received), (7, [42; 16]));
+    Ok(())
+}
+
+fn count_ranks(group: &Group) -> Result<usize> {
+    let mut count = [1_u64];
+    group.all_reduce(&mut count, ReduceOp::Sum).map(|()| count[0] as usize)
+}
+
+fn connect(rank: &Rank, me: usize, size: usize) -> Result<Group> {
+    rank.connect(me, size, |options| options.timeout = Duration::from_secs(30))
+}
+
+#[test]
+fn groups_form_beside_the_programs_wildcard_receive() {
+    ranks(3, |rank| {
+        beside_a_wildcard_receive(rank, |me| {
+            let world = connect(rank, me, 3)?;
+            assert_eq!(count_ranks(&world)?, 3);
+            if me > 0 {
+                assert_eq!(count_ranks(&world.subgroup("pair", &[2, 1])?)?, 2);
+            }
+            assert_eq!(dist_mpi::broadcast(&[me as u8 + 5], PATIENCE)?, [5]);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn some_processes_form_a_world_beside_a_wildcard_receive_once_all_have_identified() {
+    ranks(3, |rank| {
+        beside_a_wildcard_receive(rank, |me| {
+            dist_mpi::identify(PATIENCE)?;
+            assert!(me == 0 || count_ranks(&connect(rank, me - 1, 2)?)? == 2);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn some_processes_form_a_world_while_the_others_never_call_us() {
+    ranks(3, |rank| {
+        let universe = mpi::initialize().unwrap();
+        let (theirs, mut sum) = (universe.world(), 0);
+        let me = theirs.rank() as usize;
+        assert!(me == 0 || count_ranks(&connect(rank, me - 1, 2)?)? == 2);
+        theirs.all_reduce_into(&1, &mut sum, SystemOperation::sum());
+        assert_eq!(sum, 3);
+        Ok(())
+    });
+}
+
+#[test]
+fn duplicating_the_world_has_a_deadline_and_can_be_taken_up_again() {
+    ranks(2, |rank| {
+        let universe = mpi::initialize().unwrap();
+        if universe.world().rank() == 0 {
+            let alone = dist_mpi::identify(Duration::from_millis(200));
+            assert_fails(alone, ErrorKind::Timeout, &["not duplicated within 200ms"]);
+        }
+        rank.meet("tried", 2)?;
+        rank.world()?.barrier()
     });
 }
 
