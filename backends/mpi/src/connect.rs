@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::calls::{self, Comm, Threads, checked};
 use crate::collectives::MOST_CHUNKS;
-use crate::link::MpiCommunicator;
+use crate::communicator::MpiCommunicator;
+use crate::group::GroupState;
 use crate::{closing, library, world};
 
 const CHUNK_SETTING: &str = "mpi.chunk_bytes";
@@ -54,15 +55,16 @@ pub(crate) fn connect(request: &Connect) -> Result<MpiCommunicator> {
     let timeout = request.options.timeout;
     let ready = library::start(timeout).and_then(|it| Ok((it, chunk_bytes(&request.options)?)));
     // A rank that cannot go on says why, so that the others do not wait for it.
-    let card = ready.clone().map(|(library, chunk_bytes)| MpiInfo {
+    let info = ready.clone().map(|(library, chunk_bytes)| MpiInfo {
         mpi_rank: library.rank,
         mpi_size: library.size,
         chunk_bytes,
         has_duplicate: world::is_duplicated(),
     });
-    let met = request.roll_call().run(card, plan);
+    let met = request.roll_call().run(info, plan);
     let ((library, chunk_bytes), (id, plan)) = (ready?, met?);
-    let ranks = plan.mpi_ranks.unwrap_or_else(|| request.members.iter().map(|&it| it as c_int).collect());
+    let ranks =
+        plan.mpi_ranks.unwrap_or_else(|| request.members.iter().map(|&it| it as c_int).collect());
     // Tells apart the groups that other threads are forming. Every MPI has tags of 15 bits.
     let tag = id.bytes().fold(0, |hash: c_int, byte| (hash * 31 + c_int::from(byte)) % 32749);
     closing::sweep();
@@ -72,7 +74,8 @@ pub(crate) fn connect(request: &Connect) -> Result<MpiCommunicator> {
         false => Comm(unsafe { ffi::RSMPI_COMM_WORLD }),
     };
     let create = move || create(parent, &ranks, tag, library.threads);
-    let comm = if library.threads == Threads::Any { within(timeout, create)? } else { Some(create()?) };
+    let comm =
+        if library.threads == Threads::Any { within(timeout, create)? } else { Some(create()?) };
     let comm = comm.ok_or_else(|| {
         calls::A_GROUP_FAILED.store(true, Ordering::Relaxed);
         let advice = if plan.on_duplicate { "" } else { ADVICE_FOR_SOME_PROCESSES };
@@ -80,40 +83,40 @@ pub(crate) fn connect(request: &Connect) -> Result<MpiCommunicator> {
             format!("all ranks came, but MPI did not form their group within {timeout:?}{advice}");
         Error::new(ErrorKind::Timeout, message)
     })?;
-    MpiCommunicator::new(comm, request, chunk_bytes)
+    GroupState::new(comm, request, chunk_bytes).map(MpiCommunicator::new)
 }
 
-fn plan(cards: Vec<(Process, Result<MpiInfo>)>) -> Result<Vec<Plan>> {
-    let ready = cards.into_iter().map(|(process, card)| match card {
-        Ok(card) => Ok((process, card)),
+fn plan(infos: Vec<(Process, Result<MpiInfo>)>) -> Result<Vec<Plan>> {
+    let ready = infos.into_iter().map(|(process, info)| match info {
+        Ok(info) => Ok((process, info)),
         Err(error) => {
             let message = format!("{process} cannot use MPI: {}", error.message());
             Err(Error::new(error.kind(), message).with_peer(process.rank))
         }
     });
-    let cards = ready.collect::<Result<Vec<_>>>()?;
+    let infos = ready.collect::<Result<Vec<_>>>()?;
     let mut holders = HashMap::new();
-    for (process, card) in &cards {
-        if let Some(other) = holders.insert(card.mpi_rank, process) {
+    for (process, info) in &infos {
+        if let Some(other) = holders.insert(info.mpi_rank, process) {
             let message = format!(
                 "{other} and {process} are both rank {} of {} to MPI\n  the mpi backend needs one \
                  process for each rank, all started by one mpirun or srun that belongs to {}",
-                card.mpi_rank,
-                card.mpi_size,
+                info.mpi_rank,
+                info.mpi_size,
                 library::version()?
             );
             return Err(Error::new(ErrorKind::Config, message));
         }
     }
-    let settings = cards.iter().map(|(process, MpiInfo { mpi_size, chunk_bytes, .. })| {
+    let settings = infos.iter().map(|(process, MpiInfo { mpi_size, chunk_bytes, .. })| {
         (process.rank, format!("{mpi_size} MPI processes, {CHUNK_SETTING} {chunk_bytes}"))
     });
     disagreement("configuration", settings).map_or(Ok(()), Err)?;
-    let alike = cards.iter().all(|(process, card)| process.rank == card.mpi_rank as usize);
-    let mpi_ranks = (!alike).then(|| cards.iter().map(|(_, card)| card.mpi_rank).collect());
+    let alike = infos.iter().all(|(process, info)| process.rank == info.mpi_rank as usize);
+    let mpi_ranks = (!alike).then(|| infos.iter().map(|(_, info)| info.mpi_rank).collect());
     let on_duplicate =
-        cards.iter().all(|(_, card)| card.has_duplicate || card.mpi_size as usize == cards.len());
-    Ok(vec![Plan { mpi_ranks, on_duplicate }; cards.len()])
+        infos.iter().all(|(_, info)| info.has_duplicate || info.mpi_size as usize == infos.len());
+    Ok(vec![Plan { mpi_ranks, on_duplicate }; infos.len()])
 }
 
 fn create(parent: Comm, ranks: &[c_int], tag: c_int, threads: Threads) -> Result<Comm> {

@@ -24,13 +24,14 @@ mod closing;
 #[allow(unsafe_code)]
 mod collectives;
 #[allow(unsafe_code)]
+mod communicator;
+#[allow(unsafe_code)]
 mod connect;
 #[allow(unsafe_code)]
+mod control;
+mod group;
+#[allow(unsafe_code)]
 mod library;
-#[allow(unsafe_code)]
-mod link;
-#[allow(unsafe_code)]
-mod mailbox;
 #[allow(unsafe_code)]
 mod messages;
 #[allow(unsafe_code)]
@@ -41,7 +42,6 @@ mod rendezvous;
 mod world;
 
 use dist_core::backend::{Backend, Communicator, Connect};
-use dist_core::fork::lock;
 use dist_core::{GroupOptions, Result};
 pub use rendezvous::{broadcast, identify};
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
+use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
@@ -13,7 +14,7 @@ use crate::calls::{
     A_GROUP_FAILED, THREADS, Threads, check, check_thread, checked, refuse_from_now,
     refuse_if_finalised, to_text,
 };
-use crate::{closing, lock, world};
+use crate::{closing, world};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Library {
@@ -204,4 +205,3 @@ fn adopt() -> Result<Library> {
         Ok(Library { rank, size, threads })
     }
 }
-

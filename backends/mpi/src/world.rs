@@ -6,11 +6,11 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind, Result};
 use mpi::ffi;
 
 use crate::calls::{A_GROUP_FAILED, Comm, checked};
-use crate::lock;
 use crate::pending::{Pending, poll_for};
 
 enum Duplicate {

@@ -18,7 +18,7 @@ impl Collective<'_> {
         }
         let all = self.trade(Step::AllGather { even: true }, &[[a, b, c]])?;
         let calls = all.into_iter().map(Signature::from_words);
-        let error = Signature::compare(self.link.members.iter().copied().zip(calls));
+        let error = Signature::compare(self.group.members.iter().copied().zip(calls));
         Err(error.unwrap_or_else(|| Error::new(ErrorKind::Backend, "MPI_MAX gave a wrong result")))
     }
 
@@ -27,7 +27,7 @@ impl Collective<'_> {
         let sent: Vec<_> = sent.iter().map(|&count| [count as u64]).collect();
         let coming = self.trade(Step::AllToAll { even: true }, &sent)?.into_flattened();
         if let Some(from) = (0..coming.len()).find(|&from| coming[from] != expected[from] as u64) {
-            let (sender, me) = (self.link.members[from], self.link.members[self.link.rank]);
+            let (sender, me) = (self.group.members[from], self.group.members[self.group.rank]);
             let message = format!(
                 "mismatch: rank {sender} sends {} elements to rank {me}, which expects {}",
                 coming[from], expected[from]

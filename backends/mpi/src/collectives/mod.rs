@@ -15,7 +15,7 @@ use dist_core::{Error, ErrorKind, OpKind, Result};
 pub(crate) use self::staging::Staging;
 use self::staging::Step;
 use self::wire::Wire;
-use crate::link::{Deadline, MpiCommunicator};
+use crate::group::{Deadline, GroupState};
 use crate::pending::Pending;
 
 /// The most chunks that one side of a round holds, however many ranks there are.
@@ -44,7 +44,7 @@ impl Parts<'_> {
 }
 
 struct Collective<'a> {
-    link: &'a MpiCommunicator,
+    group: &'a GroupState,
     op: &'a Op<'a>,
     sequence: u64,
     pending: &'a mut Pending<Staging>,
@@ -54,29 +54,29 @@ struct Collective<'a> {
 /// # Safety
 /// `op` is a checked collective whose buffers are valid, on the host, and not in use elsewhere.
 pub(crate) unsafe fn run(
-    link: &MpiCommunicator,
+    group: &GroupState,
     op: &Op<'_>,
     sequence: u64,
     pending: &mut Pending<Staging>,
     deadline: &mut Deadline,
 ) -> Result<()> {
-    let mut collective = Collective { link, op, sequence, pending, deadline };
+    let mut collective = Collective { group, op, sequence, pending, deadline };
     collective.agree()?;
     collective.run()
 }
 
 impl Collective<'_> {
     fn size(&self) -> usize {
-        self.link.members.len()
+        self.group.members.len()
     }
 
     fn run(&mut self) -> Result<()> {
-        let (op, size, rank) = (self.op, self.size(), self.link.rank);
+        let (op, size, rank) = (self.op, self.size(), self.group.rank);
         let (wire, root) = (Wire::new(op.input.dtype, op.reduce), op.peer);
         let whole = [0..op.input.count, 0..op.output.count];
         let (input, output) = (Parts(op.input, &whole[..1]), Parts(op.output, &whole[1..]));
         let at_root = |parts| if rank == root { parts } else { Parts(op.output, &[]) };
-        let in_rank_order = self.link.deterministic && wire.rounds();
+        let in_rank_order = self.group.deterministic && wire.rounds();
         let cut_input = || op.input_parts(size).collect::<Vec<_>>();
         let cut_output = || op.output_parts(size).collect::<Vec<_>>();
         let count = op.input.count;
@@ -138,7 +138,7 @@ impl Collective<'_> {
     }
 
     fn broadcast(&mut self, wire: Wire, buffer: Parts<'_>) -> Result<()> {
-        let is_root = self.link.rank == self.op.peer;
+        let is_root = self.group.rank == self.op.peer;
         for window in self.windows(wire, 1, buffer.longest()) {
             let staged = &mut self.pending.memory().receive;
             staged.lay_out(buffer.within(&window).map(|piece| piece.bytes()));
@@ -190,27 +190,29 @@ impl Collective<'_> {
         parts: usize,
         longest: usize,
     ) -> impl Iterator<Item = Range<usize>> + use<> {
-        let chunk = self.link.chunk_bytes;
+        let chunk = self.group.chunk_bytes;
         let step = (chunk.min(MOST_CHUNKS * chunk / parts) / wire.width()).max(1);
         (0..longest).step_by(step).map(move |start| start..start + step)
     }
 
     /// Runs one MPI collective on what has been staged for it.
     fn step(&mut self, step: Step) -> Result<()> {
-        let Self { link, sequence, pending, deadline, .. } = self;
+        let Self { group, sequence, pending, deadline, .. } = self;
         // SAFETY: every caller has just laid out both sides for this step.
-        unsafe { step.start(pending, link.comm)? };
-        let done = link.wait(deadline, |long| {
+        unsafe { step.start(pending, group.comm)? };
+        let done = group.wait(deadline, |long| {
             if pending.is_done()? {
                 return Ok(true);
             }
-            let Some(mailbox) = long.then(|| link.news()).transpose()? else { return Ok(false) };
-            match mailbox.left.iter().find(|(_, farewell)| farewell.begun < *sequence) {
-                Some((&rank, farewell)) => Err(link.lost(rank, farewell)),
+            let Some(control) = long.then(|| group.poll_control()).transpose()? else {
+                return Ok(false);
+            };
+            match control.left.iter().find(|(_, departure)| departure.begun < *sequence) {
+                Some((&rank, departure)) => Err(group.lost(rank, departure)),
                 None => Ok(false),
             }
         })?;
-        if done { Ok(()) } else { Err(link.blame(*sequence, deadline.timeout)?) }
+        if done { Ok(()) } else { Err(group.blame(*sequence, deadline.timeout)?) }
     }
 }
 

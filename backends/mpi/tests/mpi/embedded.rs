@@ -129,7 +129,7 @@ fn duplicating_the_world_has_a_deadline_and_can_be_taken_up_again() {
     });
 }
 
-/// No call of ours can make MPI fail, so this sends too long a notice behind the group's back.
+/// No call of ours can make MPI fail, so this sends too long a packet behind the group's back.
 #[test]
 fn an_mpi_error_is_returned_with_its_code() {
     ranks(2, |rank| {

@@ -1,36 +1,33 @@
-//! One rank's communicator: waiting, failing and leaving.
+//! What one rank's calls in a group share: waiting, failing and leaving.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use dist_core::backend::{Communicator, Connect, Context, FailureWatch, Op, name_ranks};
-use dist_core::{Device, Error, ErrorKind, Result};
+use dist_core::backend::{Connect, FailureWatch, name_ranks};
+use dist_core::fork::lock;
+use dist_core::{Error, ErrorKind, Result};
 
-use crate::collectives::{self, Staging};
 use crate::calls::{A_GROUP_FAILED, Comm, check_thread};
-use crate::mailbox::{Farewell, Mailbox, Notice, brief};
-use crate::messages::{self, Ledger};
-use crate::pending::{Pace, Pending, poll_for};
-use crate::{closing, lock};
+use crate::closing;
+use crate::control::{ControlChannel, Departure, Packet, brief};
+use crate::pending::{Pace, poll_for};
 
 /// In a larger group, telling everyone on leaving would connect every pair of ranks.
-const MOST_FAREWELLS: usize = 256;
+const MOST_TOLD_OF_LEAVING: usize = 256;
 /// How long ranks get to answer once a deadline has passed.
-const ROLL_CALL: Duration = Duration::from_millis(500);
+const STATUS_WAIT: Duration = Duration::from_millis(500);
 /// How long a failure is pushed out for, since MPI may send nothing unless it is called.
 const FLUSH: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
-pub(crate) struct MpiCommunicator {
+pub(crate) struct GroupState {
     pub(crate) comm: Comm,
     pub(crate) rank: usize,
     pub(crate) members: Arc<[usize]>,
     pub(crate) chunk_bytes: usize,
     pub(crate) deterministic: bool,
-    pub(crate) ledger: Mutex<Ledger>,
-    staging: Mutex<Pending<Staging>>,
-    mailbox: Arc<Mutex<Mailbox>>,
+    control: Arc<Mutex<ControlChannel>>,
     failure: OnceLock<Error>,
     peers_know: AtomicBool,
     waited_nanos: AtomicU64,
@@ -43,7 +40,13 @@ pub(crate) struct Deadline {
     since: Option<Instant>,
 }
 
-impl MpiCommunicator {
+impl Deadline {
+    pub(crate) fn new(timeout: Duration) -> Self {
+        Self { timeout, since: None }
+    }
+}
+
+impl GroupState {
     pub(crate) fn new(comm: Comm, request: &Connect, chunk_bytes: usize) -> Result<Self> {
         Ok(Self {
             comm,
@@ -51,9 +54,7 @@ impl MpiCommunicator {
             members: request.members.clone(),
             chunk_bytes,
             deterministic: request.options.deterministic,
-            ledger: Mutex::default(),
-            staging: Mutex::default(),
-            mailbox: Arc::new(Mutex::new(Mailbox::open(comm, request.members.len() - 1)?)),
+            control: Arc::new(Mutex::new(ControlChannel::open(comm, request.members.len() - 1)?)),
             failure: OnceLock::new(),
             peers_know: AtomicBool::new(false),
             waited_nanos: AtomicU64::new(0),
@@ -65,14 +66,14 @@ impl MpiCommunicator {
         (0..self.members.len()).filter(|&rank| rank != self.rank)
     }
 
-    /// The mailbox with the latest notices filed, unless the group has failed.
-    pub(crate) fn news(&self) -> Result<MutexGuard<'_, Mailbox>> {
+    /// The control channel with the latest packets filed, unless the group has failed.
+    pub(crate) fn poll_control(&self) -> Result<MutexGuard<'_, ControlChannel>> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let mut mailbox = lock(&self.mailbox);
-        mailbox.pump()?;
-        let Some(reported) = &mailbox.reported else { return Ok(mailbox) };
+        let mut control = lock(&self.control);
+        control.poll()?;
+        let Some(reported) = &control.reported else { return Ok(control) };
         self.peers_know.store(true, Ordering::Relaxed);
         Err(reported.clone())
     }
@@ -100,8 +101,8 @@ impl MpiCommunicator {
     }
 
     /// The error for a call that needs `rank`, which has left.
-    pub(crate) fn lost(&self, rank: usize, farewell: &Farewell) -> Error {
-        farewell.cause.clone().unwrap_or_else(|| {
+    pub(crate) fn lost(&self, rank: usize, departure: &Departure) -> Error {
+        departure.cause.clone().unwrap_or_else(|| {
             let rank = self.members[rank];
             Error::new(ErrorKind::PeerLost, format!("rank {rank} left the group")).with_peer(rank)
         })
@@ -111,18 +112,18 @@ impl MpiCommunicator {
     ///
     /// MPI does not say. But ranks that are waiting in this group answer when asked.
     pub(crate) fn blame(&self, sequence: u64, timeout: Duration) -> Result<Error> {
-        let absent = |mailbox: &Mailbox| -> Vec<usize> {
+        let absent = |control: &ControlChannel| -> Vec<usize> {
             let begun = |rank| {
-                mailbox.here.get(&rank).or(mailbox.left.get(&rank).map(|it| &it.begun)).copied()
+                control.statuses.get(&rank).or(control.left.get(&rank).map(|it| &it.begun)).copied()
             };
             let absent = self.peers().filter(|&rank| begun(rank) < Some(sequence));
             absent.map(|rank| self.members[rank]).collect()
         };
-        let mut mailbox = self.news()?;
-        self.peers().try_for_each(|rank| mailbox.post(&Notice::WhoIsThere, rank))?;
-        drop(mailbox);
-        poll_for(ROLL_CALL, || Ok(absent(&*self.news()?).is_empty()))?;
-        let missing = absent(&*self.news()?);
+        let mut control = self.poll_control()?;
+        self.peers().try_for_each(|rank| control.post(&Packet::StatusRequest, rank))?;
+        drop(control);
+        poll_for(STATUS_WAIT, || Ok(absent(&*self.poll_control()?).is_empty()))?;
+        let missing = absent(&*self.poll_control()?);
         let message = match missing.len() {
             0 => format!("all ranks have arrived, but MPI did not finish within {timeout:?}"),
             _ => format!("{} did not arrive within {timeout:?}", name_ranks(missing.clone())),
@@ -136,89 +137,46 @@ impl MpiCommunicator {
     }
 
     /// Ends the group with `error`, unless it has failed already, and returns the first cause.
-    fn fail(&self, error: Error) -> Error {
+    pub(crate) fn fail(&self, error: Error) -> Error {
         let cause = self.failure.get_or_init(|| error);
         A_GROUP_FAILED.store(true, Ordering::Relaxed);
         // A thread that may not call MPI leaves this to the one that is waiting, or leaves last.
         if check_thread().is_ok() && !self.peers_know.swap(true, Ordering::Relaxed) {
-            let (mut mailbox, notice) = (lock(&self.mailbox), Notice::Failed(self.as_told(cause)));
-            let posted = self.peers().try_for_each(|rank| mailbox.post(&notice, rank));
-            if let Err(error) = posted.and_then(|()| poll_for(FLUSH, || mailbox.is_flushed())) {
+            let (mut control, packet) = (lock(&self.control), Packet::Failed(self.as_told(cause)));
+            let posted = self.peers().try_for_each(|rank| control.post(&packet, rank));
+            if let Err(error) = posted.and_then(|()| poll_for(FLUSH, || control.is_flushed())) {
                 tracing::debug!(%error, "cannot tell the other ranks of a failure");
             }
         }
         cause.clone()
     }
 
-    /// # Safety
-    /// As for [`Communicator::run`].
-    unsafe fn run_checked(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
-        let mut deadline = Deadline { timeout: context.timeout, since: None };
-        if !ops[0].kind.is_collective() {
-            // SAFETY: the caller's promise.
-            return unsafe { messages::run(self, ops, &mut deadline) };
-        }
-        let mut staging = lock(&self.staging);
-        for (op, sequence) in ops.iter().zip(context.sequence..) {
-            self.news()?.begun = sequence;
-            // SAFETY: the caller's promise.
-            unsafe { collectives::run(self, op, sequence, &mut staging, &mut deadline)? };
-        }
-        Ok(())
-    }
-
-    fn leave(&self) -> Result<()> {
-        let cause = self.world_failure.get().map(|cause| self.as_told(&cause));
-        let (mut mailbox, ledger) = (self.news()?, lock(&self.ledger));
-        if self.members.len() > MOST_FAREWELLS {
-            return Ok(());
-        }
-        for rank in self.peers() {
-            let (begun, received) = (mailbox.begun, ledger.received_from(rank));
-            mailbox
-                .post(&Notice::Left(Farewell { begun, received, cause: cause.clone() }), rank)?;
-        }
-        drop(mailbox);
-        closing::add(Arc::clone(&self.mailbox));
-        Ok(())
-    }
-}
-
-// SAFETY: only this thread copies to and from the ops' buffers; MPI sees none but our own.
-unsafe impl Communicator for MpiCommunicator {
-    unsafe fn run(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
-        if ops[0].input.device != Device::Host {
-            return Err(Error::new(ErrorKind::Unsupported, "the mpi backend takes host memory"));
-        }
-        check_thread()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.run_checked(ops, context) }.map_err(|error| self.fail(error))
-    }
-
-    fn abort(&self, cause: &Error) {
-        self.fail(cause.clone());
-    }
-
-    fn failure(&self) -> Option<Error> {
+    /// The group's failure, if it has one by now.
+    pub(crate) fn failure(&self) -> Option<Error> {
         match check_thread() {
-            Ok(()) => self.news().err().map(|error| self.fail(error)),
+            Ok(()) => self.poll_control().err().map(|error| self.fail(error)),
             Err(_) => self.failure.get().cloned(),
         }
     }
 
-    fn departure(&self, rank: usize) -> Option<Error> {
-        Some(self.lost(rank, self.news().ok()?.left.get(&rank)?))
-    }
-
-    fn waited(&self) -> Duration {
+    pub(crate) fn waited(&self) -> Duration {
         Duration::from_nanos(self.waited_nanos.load(Ordering::Relaxed))
     }
-}
 
-impl Drop for MpiCommunicator {
-    fn drop(&mut self) {
-        if let Err(error) = self.leave() {
-            self.fail(error);
+    /// Tells each peer that this rank is leaving, and how many of its messages were `received`.
+    pub(crate) fn leave(&self, received: impl Fn(usize) -> u64) -> Result<()> {
+        let cause = self.world_failure.get().map(|cause| self.as_told(&cause));
+        let mut control = self.poll_control()?;
+        if self.members.len() > MOST_TOLD_OF_LEAVING {
+            return Ok(());
         }
+        for rank in self.peers() {
+            let (begun, received) = (control.begun, received(rank));
+            control
+                .post(&Packet::Left(Departure { begun, received, cause: cause.clone() }), rank)?;
+        }
+        drop(control);
+        closing::add(Arc::clone(&self.control));
+        Ok(())
     }
 }

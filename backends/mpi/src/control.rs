@@ -1,6 +1,6 @@
 //! What the ranks of a group tell each other outside collectives.
 //!
-//! All notices travel under one MPI tag, so those of one sender arrive in order.
+//! All packets travel under one MPI tag, so those of one sender arrive in order.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::c_int;
@@ -12,23 +12,23 @@ use serde::{Deserialize, Serialize};
 use crate::calls::Comm;
 use crate::pending::Pending;
 
-const NOTICE_TAG: c_int = 0;
-/// Under the usual eager limits, so that a notice arrives whole even if its sender stops.
-const NOTICE_BYTES: usize = 3584;
-/// The most that a notice carries of a message, or of an error's text.
+const PACKET_TAG: c_int = 0;
+/// Under the usual eager limits, so that a packet arrives whole even if its sender stops.
+const PACKET_BYTES: usize = 3584;
+/// The most that a packet carries of a message, or of an error's text.
 pub(crate) const MOST_INLINE: usize = 3072;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Notice {
-    /// Followed by the message itself, unless that has a lane.
+pub(crate) enum Packet {
+    /// Followed by the message itself, unless that has a data tag.
     Message(Envelope),
     /// Sent to all by a rank whose deadline has passed.
-    WhoIsThere,
-    Here {
+    StatusRequest,
+    Status {
         begun: u64,
     },
     Failed(Error),
-    Left(Farewell),
+    Left(Departure),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,11 +37,11 @@ pub(crate) struct Envelope {
     pub(crate) dtype: DType,
     pub(crate) count: usize,
     /// The MPI tag under which a long message follows, in chunks.
-    pub(crate) lane: Option<c_int>,
+    pub(crate) data_tag: Option<c_int>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Farewell {
+pub(crate) struct Departure {
     /// How many collectives the leaver took part in.
     pub(crate) begun: u64,
     /// How many of the addressee's messages it received.
@@ -50,7 +50,7 @@ pub(crate) struct Farewell {
     pub(crate) cause: Option<Error>,
 }
 
-impl Notice {
+impl Packet {
     /// Starts sending this, and `payload` after it.
     pub(crate) fn send(&self, payload: &[u8], comm: Comm, to: usize) -> Result<Pending<Vec<u8>>> {
         let mut bytes = postcard::to_stdvec(self).map_err(garbled)?;
@@ -59,18 +59,18 @@ impl Notice {
         // SAFETY: the bytes are the request's own.
         pending.start("MPI_Isend", |bytes, request| unsafe {
             let (ptr, len) = (bytes.as_ptr().cast(), bytes.len() as c_int);
-            ffi::MPI_Isend(ptr, len, ffi::RSMPI_UINT8_T, to as c_int, NOTICE_TAG, comm.0, request)
+            ffi::MPI_Isend(ptr, len, ffi::RSMPI_UINT8_T, to as c_int, PACKET_TAG, comm.0, request)
         })?;
         Ok(pending)
     }
 }
 
 fn garbled(cause: postcard::Error) -> Error {
-    let message = format!("a notice makes no sense ({cause}); do all ranks run the same dist?");
+    let message = format!("a packet makes no sense ({cause}); do all ranks run the same dist?");
     Error::new(ErrorKind::Protocol, message)
 }
 
-/// `error`, cut down if it would not fit in a notice.
+/// `error`, cut down if it would not fit in a packet.
 pub(crate) fn brief(error: &Error) -> Error {
     let text = error.to_string();
     if text.len() <= MOST_INLINE {
@@ -84,7 +84,7 @@ pub(crate) fn brief(error: &Error) -> Error {
 pub(crate) type Message = (Envelope, Vec<u8>);
 
 #[derive(Debug)]
-pub(crate) struct Mailbox {
+pub(crate) struct ControlChannel {
     pub(crate) comm: Comm,
     /// The group's size, less this rank.
     pub(crate) peers: usize,
@@ -94,28 +94,28 @@ pub(crate) struct Mailbox {
     pub(crate) begun: u64,
     /// Messages that no receive has taken yet, by sender and tag.
     messages: HashMap<(usize, u32), VecDeque<Message>>,
-    /// How many collectives each rank that answered `WhoIsThere` had begun.
-    pub(crate) here: BTreeMap<usize, u64>,
-    pub(crate) left: BTreeMap<usize, Farewell>,
+    /// How many collectives each rank that answered `StatusRequest` had begun.
+    pub(crate) statuses: BTreeMap<usize, u64>,
+    pub(crate) left: BTreeMap<usize, Departure>,
     /// The first failure that a peer reported.
     pub(crate) reported: Option<Error>,
 }
 
-impl Mailbox {
+impl ControlChannel {
     pub(crate) fn open(comm: Comm, peers: usize) -> Result<Self> {
-        let mut mailbox = Self {
+        let mut control = Self {
             comm,
             peers,
-            incoming: Pending::new(vec![0; NOTICE_BYTES]),
+            incoming: Pending::new(vec![0; PACKET_BYTES]),
             outgoing: Vec::new(),
             begun: 0,
             messages: HashMap::new(),
-            here: BTreeMap::new(),
+            statuses: BTreeMap::new(),
             left: BTreeMap::new(),
             reported: None,
         };
-        mailbox.listen()?;
-        Ok(mailbox)
+        control.listen()?;
+        Ok(control)
     }
 
     fn listen(&mut self) -> Result<()> {
@@ -123,34 +123,34 @@ impl Mailbox {
         self.incoming.start("MPI_Irecv", |bytes, request| unsafe {
             let (ptr, len, anyone) =
                 (bytes.as_mut_ptr().cast(), bytes.len() as c_int, ffi::RSMPI_ANY_SOURCE);
-            ffi::MPI_Irecv(ptr, len, ffi::RSMPI_UINT8_T, anyone, NOTICE_TAG, self.comm.0, request)
+            ffi::MPI_Irecv(ptr, len, ffi::RSMPI_UINT8_T, anyone, PACKET_TAG, self.comm.0, request)
         })
     }
 
-    /// Sends `notice` with nobody waiting for it.
-    pub(crate) fn post(&mut self, notice: &Notice, to: usize) -> Result<()> {
-        self.outgoing.push(notice.send(&[], self.comm, to)?);
+    /// Sends `packet` with nobody waiting for it.
+    pub(crate) fn post(&mut self, packet: &Packet, to: usize) -> Result<()> {
+        self.outgoing.push(packet.send(&[], self.comm, to)?);
         Ok(())
     }
 
-    /// Files every notice that has arrived.
-    pub(crate) fn pump(&mut self) -> Result<()> {
+    /// Files every packet that has arrived.
+    pub(crate) fn poll(&mut self) -> Result<()> {
         while let Some(status) = self.incoming.test()? {
             let from = status.MPI_SOURCE as usize;
-            let (notice, rest) =
+            let (packet, rest) =
                 postcard::take_from_bytes(self.incoming.memory()).map_err(garbled)?;
-            match notice {
-                Notice::Message(envelope) => {
+            match packet {
+                Packet::Message(envelope) => {
                     let len = envelope.count.saturating_mul(envelope.dtype.size());
-                    let payload = rest.get(..if envelope.lane.is_some() { 0 } else { len });
+                    let payload = rest.get(..if envelope.data_tag.is_some() { 0 } else { len });
                     let payload = payload.ok_or(postcard::Error::DeserializeUnexpectedEnd);
                     let queue = self.messages.entry((from, envelope.tag)).or_default();
                     queue.push_back((envelope, payload.map_err(garbled)?.to_vec()));
                 }
-                Notice::WhoIsThere => self.post(&Notice::Here { begun: self.begun }, from)?,
-                Notice::Here { begun } => drop(self.here.insert(from, begun)),
-                Notice::Failed(error) => drop(self.reported.get_or_insert(error)),
-                Notice::Left(farewell) => drop(self.left.insert(from, farewell)),
+                Packet::StatusRequest => self.post(&Packet::Status { begun: self.begun }, from)?,
+                Packet::Status { begun } => drop(self.statuses.insert(from, begun)),
+                Packet::Failed(error) => drop(self.reported.get_or_insert(error)),
+                Packet::Left(departure) => drop(self.left.insert(from, departure)),
             }
             self.listen()?;
         }
@@ -176,7 +176,7 @@ impl Mailbox {
     }
 }
 
-impl Drop for Mailbox {
+impl Drop for ControlChannel {
     fn drop(&mut self) {
         let _ = self.incoming.cancel();
     }
