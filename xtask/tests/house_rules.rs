@@ -20,6 +20,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-cpu-plugin", &["dist-cpu", "dist-plugin"]),
     ("dist-nccl-plugin", &["dist-nccl", "dist-plugin"]),
     ("dist-mpi-plugin", &["dist-core", "dist-mpi", "dist-plugin"]),
+    ("dist-candle", &["dist-core", "dist-nccl"]),
     ("dist-launch", &["dist-core", "dist-env", "dist-net", "dist-store"]),
     ("dist-rpc", &["dist-core", "dist-env", "dist-net", "dist-store"]),
     ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime", "dist-store"]),
@@ -28,11 +29,19 @@ const LAYERS: &[(&str, &[&str])] = &[
 /// These put the others together, and may know any of them.
 const FRONT_DOORS: &[&str] = &["dist-runtime", "dist-cli"];
 
-fn metadata() -> Value {
+fn workspace_of(folder: &str) -> Value {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    cargo.current_dir(format!("{}/../{folder}", env!("CARGO_MANIFEST_DIR")));
     let output = cargo.args(["metadata", "--no-deps", "--format-version", "1"]).output().unwrap();
     serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// The main workspace, with the one library that is built apart from it.
+fn metadata() -> Value {
+    let (mut metadata, apart) = (workspace_of("."), workspace_of("crates/candle"));
+    let (_, candle) = packages(&apart).find(|(name, _)| *name == "dist-candle").unwrap();
+    metadata["packages"].as_array_mut().unwrap().push(candle.clone());
+    metadata
 }
 
 fn packages(metadata: &Value) -> impl Iterator<Item = (&str, &Value)> {
@@ -81,19 +90,24 @@ fn sockets_and_async_runtimes_stay_where_they_belong() {
 }
 
 #[test]
-fn the_default_build_needs_no_system_library() {
+fn the_default_build_needs_no_system_library_and_no_candle() {
     let metadata = metadata();
     let defaults = metadata["workspace_default_members"].as_array().unwrap();
     // The stand-in is built as a dependency of the tests that load it.
     for (name, package) in packages(&metadata).filter(|(name, _)| *name != "dist-nccl-stand-in") {
-        let needs_mpi = ["dist-mpi", "dist-mpi-plugin"].contains(&name);
-        assert_eq!(defaults.contains(&package["id"]), !needs_mpi, "{name}");
+        let is_left_out = ["dist-mpi", "dist-mpi-plugin", "dist-candle"].contains(&name);
+        assert_eq!(defaults.contains(&package["id"]), !is_left_out, "{name}");
     }
+    assert!(!include_str!("../../Cargo.lock").contains("candle"));
 }
 
 #[test]
 fn every_crate_takes_the_workspaces_lints_licence_and_rust_version() {
-    for (name, package) in packages(&metadata()) {
+    let metadata = metadata();
+    for (name, package) in packages(&metadata) {
+        for key in ["version", "license", "rust_version"] {
+            assert_eq!(package[key], metadata["packages"][0][key], "the {key} of {name}");
+        }
         let manifest = std::fs::read_to_string(package["manifest_path"].as_str().unwrap()).unwrap();
         for line in ["[lints]\nworkspace = true", "license.workspace", "rust-version.workspace"] {
             assert!(manifest.contains(line), "{name} lacks {line:?}");

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use candle_core::{D, DType, Device, Tensor};
-use dist_runtime::Group;
-use dist_runtime::topology::{Axis, Place, split_evenly};
+use candle_core::{D, DType, Tensor};
+use dist_runtime::topology::{Axis, Place};
+use dist_runtime::{Group, ReduceOp};
 
+use crate::Config;
 use crate::weights::Weights;
-use crate::{Config, glue};
 
 /// The ranks that share each layer, and the time that their collectives have taken.
 pub(crate) struct TensorParallel {
@@ -24,11 +24,15 @@ impl TensorParallel {
         self.place.share(Axis::AttnTp, count)
     }
 
-    fn timed<T>(&mut self, call: impl FnOnce(&Group) -> candle_core::Result<T>) -> Result<T> {
+    fn timed<T>(&mut self, call: impl FnOnce(&Group) -> dist_candle::Result<T>) -> Result<T> {
         let started = Instant::now();
         let outcome = call(&self.group);
         self.spent += started.elapsed();
         Ok(outcome?)
+    }
+
+    fn sum(&mut self, part: &Tensor) -> Result<Tensor> {
+        self.timed(|group| dist_candle::all_reduce(group, part, ReduceOp::Sum))
     }
 }
 
@@ -102,9 +106,7 @@ impl RowParallel {
     }
 
     fn forward(&self, x: &Tensor, tp: &mut TensorParallel) -> Result<Tensor> {
-        let product = x.matmul(&self.weight)?;
-        tp.timed(|group| glue::all_reduce(group, &product))?;
-        Ok(product.broadcast_add(&self.bias)?)
+        Ok(tp.sum(&x.matmul(&self.weight)?)?.broadcast_add(&self.bias)?)
     }
 }
 
@@ -187,7 +189,7 @@ impl Block {
         let seen = position + tokens;
         let is_future = |at: usize| at % seen > position + at / seen;
         let mask = (0..tokens * seen).map(|at| if is_future(at) { f32::NEG_INFINITY } else { 0.0 });
-        let mask = Tensor::from_iter(mask, &Device::Cpu)?.reshape((tokens, seen))?;
+        let mask = Tensor::from_iter(mask, x.device())?.reshape((tokens, seen))?;
 
         let scores = (queries.matmul(&keys.t()?)? / (self.head_size as f64).sqrt())?;
         let scores = scores.broadcast_add(&mask)?;
@@ -203,7 +205,6 @@ impl Block {
 pub(crate) struct Words {
     table: Tensor,
     ours: Range<usize>,
-    counts: Vec<usize>,
 }
 
 impl Words {
@@ -215,25 +216,22 @@ impl Words {
         let ours = tp.share(config.vocab_size);
         let table =
             weights.rows("wte.weight", &[config.vocab_size, config.n_embd], ours.clone())?;
-        Ok(Self { table, ours, counts: split_evenly(config.vocab_size, tp.group.size()) })
+        Ok(Self { table, ours })
     }
 
     /// Each token's row comes from the rank that has it; the others add zeros.
     pub(crate) fn embed(&self, tokens: &[u32], tp: &mut TensorParallel) -> Result<Tensor> {
         let row = |&token: &u32| match token as usize {
             token if self.ours.contains(&token) => self.table.get(token - self.ours.start),
-            _ => Tensor::zeros(self.table.dim(1)?, DType::F32, &Device::Cpu),
+            _ => Tensor::zeros(self.table.dim(1)?, DType::F32, self.table.device()),
         };
         let rows = tokens.iter().map(row).collect::<Result<Vec<_>, _>>()?;
-        // A stack of one row is a view of the table, which the sum must not overwrite.
-        let rows = Tensor::stack(&rows, 0)?.force_contiguous()?;
-        tp.timed(|group| glue::all_reduce(group, &rows))?;
-        Ok(rows)
+        tp.sum(&Tensor::stack(&rows, 0)?)
     }
 
     /// Every word's logit, for a hidden state of one token.
-    pub(crate) fn logits(&self, x: &Tensor, tp: &mut TensorParallel) -> Result<Vec<f32>> {
+    pub(crate) fn logits(&self, x: &Tensor, tp: &mut TensorParallel) -> Result<Tensor> {
         let ours = x.matmul(&self.table.t()?)?;
-        Ok(tp.timed(|group| glue::all_gather(group, &ours, &self.counts))?.to_vec1()?)
+        tp.timed(|group| dist_candle::all_gather(group, &ours, 1))
     }
 }

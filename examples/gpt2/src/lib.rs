@@ -1,10 +1,9 @@
 //! GPT-2 on candle, divided over ranks by tensor and pipeline parallelism.
 //!
 //! Rank 0 runs a [`Generator`], which sends each step through the step queue. The other ranks
-//! [`follow`]. [`glue`] is the part to copy into another candle program.
+//! [`follow`]. Tensors pass between ranks through [`dist_candle`].
 
 mod generator;
-pub mod glue;
 pub mod hub;
 mod layers;
 mod model;

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use dist_gpt2::{Config, Generator, Options, Stage, follow, hub, server};
 use dist_runtime::topology::Sizes;
-use dist_runtime::{Engine, EngineConfig, Init, Spawn};
+use dist_runtime::{DeviceKind, Engine, EngineConfig, Init, Spawn};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -26,11 +26,22 @@ struct Cli {
     /// How many pipeline stages the layers are divided into.
     #[arg(long, global = true, default_value_t = 1)]
     pp: usize,
+    /// Where the model runs.
+    #[arg(long, global = true, value_enum, default_value_t = Device::Cpu)]
+    device: Device,
     /// Compute threads on each rank.
     #[arg(long, global = true, default_value = "1")]
     threads: std::num::NonZeroU8,
     #[command(subcommand)]
     action: Action,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+enum Device {
+    /// The processor.
+    Cpu,
+    /// An NVIDIA GPU for each rank. It needs a build with `--features cuda`.
+    Cuda,
 }
 
 #[derive(Subcommand, Serialize, Deserialize)]
@@ -83,10 +94,17 @@ fn main() -> ExitCode {
 
 fn start(cli: Cli) -> Result<()> {
     let Cli { tp, pp, .. } = cli;
+    let mut config = EngineConfig::new(Sizes::default().attn_tp(tp).pp(pp));
+    if let Device::Cuda = cli.device {
+        ensure!(
+            cfg!(feature = "cuda"),
+            "this build has no CUDA support; for --device cuda, build with --features cuda"
+        );
+        config.device = DeviceKind::Cuda;
+    }
     let folder = hub::fetch(&cli.model)?;
     Config::read(&folder)?.check_layout(tp, pp)?;
-    let (config, needed) = (EngineConfig::new(Sizes::default().attn_tp(tp).pp(pp)), tp * pp);
-    let me = Init::new().identity()?;
+    let (me, needed) = (Init::new().identity()?, tp * pp);
     if me.launcher.is_none() && needed > 1 {
         let ranks = Spawn::new(needed).raw_output().forward_signals();
         ranks.run_engine(&config, &(cli, folder), run_rank)?;

@@ -4,13 +4,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::{Device, Tensor};
 use dist_runtime::topology::Axis;
 use dist_runtime::{Engine, Group};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::glue;
 use crate::layers::{Block, Norm, TensorParallel, Words};
 use crate::weights::Weights;
 
@@ -83,6 +82,7 @@ enum Output {
 /// One rank's weights, cache and groups.
 pub struct Stage {
     pub(crate) config: Config,
+    device: Device,
     tp: TensorParallel,
     pipeline: Group,
     input: Input,
@@ -97,7 +97,8 @@ impl Stage {
         let (place, group) = (*engine.place(), engine.group(Axis::AttnTp)?.clone());
         let tp = TensorParallel { group, place, spent: Duration::ZERO };
         let pipeline = engine.group(Axis::Pp)?.clone();
-        let weights = &mut Weights::open(&folder.join("model.safetensors"))?;
+        let device = dist_candle::device(engine.world())?;
+        let weights = &mut Weights::open(&folder.join("model.safetensors"), &device)?;
 
         let input = match place.previous_stage() {
             Some(previous) => Input::FromStage(previous),
@@ -119,7 +120,8 @@ impl Stage {
                 Output::Logits(Norm::load(weights, "ln_f", &config)?, words)
             }
         };
-        Ok(Self { config, tp, pipeline, input, blocks, output, loaded_bytes: weights.loaded_bytes })
+        let loaded_bytes = weights.loaded_bytes;
+        Ok(Self { config, device, tp, pipeline, input, blocks, output, loaded_bytes })
     }
 
     /// How much of the checkpoint this rank has read.
@@ -134,6 +136,9 @@ impl Stage {
 
     /// Runs `tokens`, which start at `position`, through this stage. The first rank of the last
     /// stage gets the logits of the next token.
+    ///
+    /// On a GPU a failed call leaves garbage that only its own group knows of. So each group's
+    /// results are waited for before they go to the other group, or to the sampler.
     pub(crate) fn forward(&mut self, tokens: &[u32], position: usize) -> Result<Option<Vec<f32>>> {
         let count = tokens.len();
         let mut x = match &self.input {
@@ -141,18 +146,25 @@ impl Stage {
                 (words.embed(tokens, &mut self.tp)? + positions.narrow(0, position, count)?)?
             }
             Input::FromStage(previous) => {
-                glue::recv(&self.pipeline, (count, self.config.n_embd), DType::F32, *previous)?
+                let hidden = dist_candle::recv(&self.pipeline, *previous, 0, &self.device)?;
+                dist_candle::wait(&self.pipeline, &self.device)?;
+                hidden
             }
         };
         for block in &mut self.blocks {
             x = block.forward(&x, position, &mut self.tp)?;
         }
         match &self.output {
-            Output::ToStage(next) => Ok(glue::send(&self.pipeline, &x, *next).map(|()| None)?),
+            Output::ToStage(next) => {
+                dist_candle::wait(&self.tp.group, &self.device)?;
+                dist_candle::send(&self.pipeline, &x, *next, 0)?;
+                Ok(None)
+            }
             Output::Logits(norm, words) => {
                 let last = norm.forward(&x.narrow(0, count - 1, 1)?)?;
                 let logits = words.logits(&last, &mut self.tp)?;
-                Ok((self.tp.group.rank() == 0).then_some(logits))
+                dist_candle::wait(&self.tp.group, &self.device)?;
+                Ok((self.tp.group.rank() == 0).then(|| logits.squeeze(0)?.to_vec1()).transpose()?)
             }
         }
     }

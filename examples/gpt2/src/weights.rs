@@ -10,18 +10,19 @@ use candle_core::{DType, Device, Tensor};
 pub(crate) struct Weights {
     file: MmapedSafetensors,
     prefix: &'static str,
+    device: Device,
     /// The size of all that has been read.
     pub(crate) loaded_bytes: usize,
 }
 
 impl Weights {
     #[allow(unsafe_code)]
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path, device: &Device) -> Result<Self> {
         // SAFETY: the file must not change while it is mapped, which is only while the model
         // loads. A download never writes to it: it renames a finished file into place.
         let file = unsafe { MmapedSafetensors::new(path) }?;
         let prefix = if file.get("wte.weight").is_ok() { "" } else { "transformer." };
-        Ok(Self { file, prefix, loaded_bytes: 0 })
+        Ok(Self { file, prefix, device: device.clone(), loaded_bytes: 0 })
     }
 
     pub(crate) fn whole(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
@@ -63,6 +64,7 @@ impl Weights {
         self.loaded_bytes += bytes.len();
         let mut shape = shape.to_vec();
         shape[axis] = ranges.iter().map(Range::len).sum();
-        Ok(Tensor::from_raw_buffer(&bytes, dtype, &shape, &Device::Cpu)?.to_dtype(DType::F32)?)
+        let stored = Tensor::from_raw_buffer(&bytes, dtype, &shape, &Device::Cpu)?;
+        Ok(stored.to_dtype(DType::F32)?.to_device(&self.device)?)
     }
 }

@@ -75,3 +75,11 @@ fn what_cannot_work_is_refused_by_name() {
         assert!(log.contains(cause), "{log}");
     }
 }
+
+#[test]
+#[cfg(not(feature = "cuda"))]
+fn a_build_without_cuda_says_so_before_it_fetches_a_model() {
+    let arguments = ["generate", "Hello", "--device", "cuda", "--model", "no/such-model"];
+    let log = complaint(Command::new(PROGRAM).args(arguments));
+    assert!(log.contains("build with --features cuda"), "{log}");
+}

@@ -1,7 +1,6 @@
 //! Tests on real weights, which are downloaded once.
 
 mod generate;
-mod glue;
 mod http;
 mod hub;
 mod serve;
