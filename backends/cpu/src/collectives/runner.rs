@@ -1,7 +1,7 @@
 //! Carries out schedules on real streams, boards and buffers.
 #![allow(unsafe_code)]
 
-use dist_core::backend::{Op, Signature};
+use dist_core::backend::{Op, Signature, copy};
 use rustc_hash::FxHashMap;
 
 use super::Waiter;
@@ -153,7 +153,7 @@ impl Memory {
                     Work::Copy { to, .. } if to.len >= self.uncached_bytes => {
                         stream::copy(self.sources[0], result, to.len)
                     }
-                    Work::Copy { to, .. } => result.copy_from(self.sources[0], to.len),
+                    Work::Copy { to, .. } => copy(self.sources[0], result, to.len),
                     Work::Reduce { count, stage, .. } => reducer
                         .run(Job { sources: &self.sources, result, copy: None, count }, stage),
                 }

@@ -14,7 +14,7 @@
 use std::ops::Range;
 
 use dist_core::OpKind;
-use dist_core::backend::{Op, RawBuf, Signature};
+use dist_core::backend::{Op, RawBuf, Signature, copy};
 
 use super::{Board, stream};
 use crate::collectives::Waiter;
@@ -53,14 +53,14 @@ fn in_bytes(elements: Range<usize>, buffer: RawBuf) -> Range<usize> {
 #[inline]
 unsafe fn put(to: *mut u8, buffer: RawBuf, range: Range<usize>) {
     // SAFETY: the caller keeps `range` within the buffer, and has that much room at `to`.
-    unsafe { to.copy_from_nonoverlapping(buffer.ptr.add(range.start), range.len()) }
+    unsafe { copy(buffer.ptr.add(range.start), to, range.len()) }
 }
 
 /// Fills `range` of `buffer` from `from`.
 #[inline]
 unsafe fn take(from: *const u8, buffer: RawBuf, range: Range<usize>) {
     // SAFETY: the caller keeps `range` within the buffer, and has that many bytes at `from`.
-    unsafe { buffer.ptr.add(range.start).copy_from_nonoverlapping(from, range.len()) }
+    unsafe { copy(from, buffer.ptr.add(range.start), range.len()) }
 }
 
 impl Board {

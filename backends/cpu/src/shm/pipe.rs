@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use dist_core::backend::copy;
+
 use super::protocol::{Cursor, Record};
 use super::segment::{PipeView, Segment};
 use crate::pace::Pace;
@@ -77,7 +79,7 @@ impl Pipe {
         // SAFETY: the record is ours until it is committed, and has room for both parts.
         unsafe {
             let to = self.body(self.outward, record, head.len());
-            to.copy_from_nonoverlapping(body.as_ptr(), taken);
+            copy(body.as_ptr(), to, taken);
             let cell = segment.cell(self.outward, record.cell);
             cell.copy_from_nonoverlapping(head.as_ptr(), head.len());
         }
@@ -129,7 +131,7 @@ impl Pipe {
                 return false;
             }
             let from = self.body(self.inward, record, 8 * N);
-            into.as_mut_ptr().copy_from_nonoverlapping(from, into.len());
+            copy(from, into.as_mut_ptr(), into.len());
         }
         self.takes_turns = record.has_read == self.writer.parity();
         self.release(record);
@@ -150,7 +152,7 @@ impl Pipe {
         };
         let len = into.len().min(end - done);
         // SAFETY: the record is ours until it is released, and `len` bytes of this part are left.
-        unsafe { into.as_mut_ptr().copy_from_nonoverlapping(from, len) };
+        unsafe { copy(from, into.as_mut_ptr(), len) };
         if done + len < record.len() {
             self.reading = Some((record, done + len));
         } else {

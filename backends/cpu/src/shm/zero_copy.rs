@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Weak};
 
 use dist_core::OpKind;
-use dist_core::backend::{Op, SharedMemory};
+use dist_core::backend::{Op, SharedMemory, copy};
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
@@ -209,7 +209,7 @@ impl Running<'_, '_> {
             unsafe {
                 let job = Job { sources, result: of(me), copy: others.next(), count };
                 self.reducer.run(job, Stage::ONLY);
-                others.for_each(|to| to.copy_from_nonoverlapping(of(me), len));
+                others.for_each(|to| copy(of(me), to, len));
             }
         }
         self.exchange().await

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use dist_core::backend::{Signature, fingerprint};
+use dist_core::backend::{Signature, copy, fingerprint};
 use dist_core::{Envelope, Error, ErrorKind};
 
 use super::Event;
@@ -156,7 +156,7 @@ impl Traffic {
         let transfer = self.transfer(id);
         assert_eq!(bytes.len(), transfer.len);
         // SAFETY: the receive is pending, so its buffer is valid for its length.
-        unsafe { transfer.start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { copy(bytes.as_ptr(), transfer.start, bytes.len()) };
         self.finish(streams, id);
     }
 

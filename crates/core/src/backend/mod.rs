@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod completion;
+mod copy;
 mod op;
 mod progress;
 mod signature;
@@ -18,6 +19,8 @@ use std::time::Duration;
 
 pub use completion::{Completion, contain};
 pub(crate) use completion::{Outcome, Posted, Request};
+#[doc(hidden)]
+pub use copy::copy;
 pub use op::{EnvelopeSlot, Op};
 pub use progress::Progress;
 pub(crate) use signature::name_all;

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Group;
-use crate::backend::{Op, RawBuf, fingerprint};
+use crate::backend::{Op, RawBuf, copy, fingerprint};
 use crate::{BufMut, DType, Device, OpKind, ReduceOp, Result};
 
 /// From this size on, copying a buffer twice costs more than a call of its own.
@@ -49,14 +49,14 @@ impl Group {
         // room from `place` on.
         unsafe {
             for &(buffer, len) in &small {
-                place.copy_from_nonoverlapping(buffer, len);
+                copy(buffer, place, len);
                 place = place.add(len);
             }
             self.run_ops(&ops)?;
             // Backwards, since the end is what the cache still holds.
             for &(buffer, len) in small.iter().rev() {
                 place = place.sub(len);
-                buffer.copy_from_nonoverlapping(place, len);
+                copy(place, buffer, len);
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Backend, Backends, Communicator, Connect, Context, Op};
+use crate::backend::{Backend, Backends, Communicator, Connect, Context, Op, copy};
 use crate::{Error, Group, GroupOptions, MemoryStore, Result};
 
 impl Group {
@@ -37,7 +37,7 @@ unsafe impl Communicator for Solo {
         for op in ops.iter().filter(|op| op.input.ptr != op.output.ptr) {
             // SAFETY: with one rank, every collective's output is as long as its input, and the
             // caller vouches for both.
-            unsafe { op.output.ptr.copy_from_nonoverlapping(op.input.ptr, op.input.bytes()) };
+            unsafe { copy(op.input.ptr, op.output.ptr, op.input.bytes()) };
         }
         Ok(())
     }
