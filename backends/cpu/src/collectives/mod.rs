@@ -76,8 +76,59 @@ impl Group {
             return Err(failure);
         }
         // SAFETY: the queue is empty, and the caller keeps other threads from adding to it.
-        let run = unsafe { self.run_in_turn(ops, sequence, &mut waiter) };
-        block_on(run).map_err(|stop| self.fail(stop, timeout))
+        let outcome = unsafe {
+            match self.run_on_board(ops, sequence, &mut waiter) {
+                Some(outcome) => outcome,
+                None => self.block_in_turn(ops, sequence, &mut waiter),
+            }
+        };
+        outcome.map_err(|stop| self.fail(stop, timeout))
+    }
+
+    /// Runs the usual call as straight-line code. `None` if `ops` need more.
+    ///
+    /// # Safety
+    /// As for [`run_in_turn`](Self::run_in_turn), and the waiter blocks.
+    #[inline(always)]
+    unsafe fn run_on_board(
+        &self,
+        ops: &[Op<'_>],
+        sequence: u64,
+        waiter: &mut Waiter<'_>,
+    ) -> Option<Result<(), Stop>> {
+        // SAFETY: it is this call's turn.
+        let ([op], Some(Algorithm::Board(board))) = (ops, unsafe { self.algorithm() }) else {
+            return None;
+        };
+        let call = Signature::of(op, sequence);
+        let mut running = board.prepare(op, call, self.reducer(op), waiter);
+        let cut = running.cut().filter(|_| !op.is_refusal_notice())?;
+        self.begin(call);
+        // SAFETY: the caller's promise is passed on.
+        Some(unsafe { running.run_blocking(cut) }.map(|()| self.complete(sequence)))
+    }
+
+    /// # Safety
+    /// As for [`run_on_board`](Self::run_on_board).
+    #[inline(never)]
+    unsafe fn block_in_turn(
+        &self,
+        ops: &[Op<'_>],
+        first: u64,
+        waiter: &mut Waiter<'_>,
+    ) -> Result<(), Stop> {
+        // SAFETY: the caller's promise is passed on.
+        block_on(unsafe { self.run_in_turn(ops, first, waiter) })
+    }
+
+    #[inline(always)]
+    fn reducer(&self, op: &Op<'_>) -> Reducer {
+        Reducer {
+            vectors: self.endpoint.vectors,
+            dtype: op.input.dtype,
+            op: op.reduce.unwrap_or(ReduceOp::Sum),
+            ranks: self.members.size(),
+        }
     }
 
     /// # Safety
@@ -92,13 +143,7 @@ impl Group {
         // SAFETY: it is this call's turn.
         let algorithm = unsafe { self.algorithm() }.as_mut().expect("the group has formed");
         for (op, sequence) in ops.iter().zip(first..) {
-            let call = Signature::of(op, sequence);
-            let reducer = Reducer {
-                vectors: self.endpoint.vectors,
-                dtype: op.input.dtype,
-                op: op.reduce.unwrap_or(ReduceOp::Sum),
-                ranks: self.members.size(),
-            };
+            let (call, reducer) = (Signature::of(op, sequence), self.reducer(op));
             self.begin(call);
             if op.is_refusal_notice() {
                 // Its first step is all that the others need of this rank.

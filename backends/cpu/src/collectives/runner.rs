@@ -182,7 +182,7 @@ impl Memory {
             let sending = waiter.send(step.sends.iter().map(|it| transfer(self, true, it)))?;
             self.work(&step.beside, op, reducer);
             if let Some(board) = self.board.as_mut().filter(|_| step.has_round) {
-                board.exchange(call, false, waiter).await?;
+                board.exchange(call, waiter).await?;
             }
             let receives = step.receives.iter().map(|it| transfer(self, false, it));
             waiter.receive(receives, sending, call.sequence()).await

@@ -67,15 +67,15 @@ impl<'a> Waiter<'a> {
         })
     }
 
-    /// Whether `is_done` holds within a moment. It only reads memory, and later if this rank `is_early`.
-    #[inline]
-    pub(crate) fn glance(&self, is_early: bool, mut is_done: impl FnMut() -> bool) -> bool {
+    /// Whether `is_done` holds within a moment. It only reads memory, a little later for a post that `is_long`.
+    #[inline(always)]
+    pub(crate) fn glance(&self, is_long: bool, mut is_done: impl FnMut() -> bool) -> bool {
         self.is_blocking()
             && self
                 .group
                 .endpoint
                 .pace
-                .glance([1 + u32::from(is_early), 2], || is_done().then_some(()))
+                .glance([1 + u32::from(is_long), 2], || is_done().then_some(()))
                 .is_some()
     }
 

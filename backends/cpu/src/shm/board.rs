@@ -8,7 +8,7 @@ use dist_core::backend::Signature;
 use super::memory::{BoardMemory, SLOT_HEADER};
 use super::protocol::{Rounds, Stamp};
 use super::zero_copy::Regions;
-use crate::collectives::Waiter;
+use crate::collectives::{Waiter, block_on};
 use crate::config::Tuning;
 use crate::group::Group;
 use crate::wait::{Look, Stop};
@@ -16,6 +16,9 @@ use crate::wait::{Look, Stop};
 type Words = [u64; 3];
 const SIGNATURE_AT: usize = size_of::<Stamp>();
 const INLINE_AT: usize = SIGNATURE_AT + size_of::<Words>();
+const INLINE_BYTES: usize = SLOT_HEADER - INLINE_AT;
+/// Of two ranks, each fetches a post of up to this size with its stamp, which saves a crossing.
+const PREFETCH_BYTES: usize = 1 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Board {
@@ -65,7 +68,7 @@ impl Board {
     /// A payload of up to `span` bytes shares the stamp's cache line if it fits there.
     #[inline]
     fn payload(&self, slot: usize, span: usize) -> *mut u8 {
-        let offset = if span <= SLOT_HEADER - INLINE_AT { INLINE_AT } else { SLOT_HEADER };
+        let offset = if span <= INLINE_BYTES { INLINE_AT } else { SLOT_HEADER };
         self.memory.slot(slot).wrapping_add(offset)
     }
 
@@ -83,49 +86,99 @@ impl Board {
     }
 
     /// Posts the outbox, waits for all others' posts, and checks that they are of the same call.
-    /// A rank that `is_early` would only take the stamp's cache line from one that is still writing.
-    #[inline(always)]
     pub(crate) async fn exchange(
         &mut self,
         call: Signature,
-        is_early: bool,
         waiter: &mut Waiter<'_>,
     ) -> Result<(), Stop> {
+        if !self.post(call, 0, waiter) {
+            self.await_round(call, waiter).await?;
+        }
+        self.end_round(call)
+    }
+
+    /// [`exchange`](Self::exchange) of `span` bytes, for a waiter that blocks.
+    #[inline(always)]
+    pub(super) fn exchange_blocking(
+        &mut self,
+        call: Signature,
+        span: usize,
+        waiter: &mut Waiter<'_>,
+    ) -> Result<(), Stop> {
+        if !self.post(call, span, waiter) {
+            self.block_on_round(call, waiter)?;
+        }
+        self.end_round(call)
+    }
+
+    /// Says whether the others have posted within a moment, too.
+    #[inline(always)]
+    fn post(&mut self, call: Signature, span: usize, waiter: &Waiter<'_>) -> bool {
         let (memory, slot) = (&*self.memory, self.rounds.next_slot());
         // SAFETY: the slot is this rank's until it is published, and the words are aligned.
         unsafe { memory.slot(slot).add(SIGNATURE_AT).cast::<Words>().write(call.to_words()) };
         self.rounds.publish(memory.slot_stamp(slot));
-        let (rounds, group) = (&mut self.rounds, waiter.group);
-        if !waiter.glance(is_early, || rounds.is_complete(|slot| memory.slot_stamp(slot))) {
-            let is_done = |look, is_late| {
-                while !rounds.is_complete(|slot| memory.slot_stamp(slot)) {
-                    let awaited = rounds.awaited();
-                    let trouble = (look >= Look::Check)
-                        .then(|| trouble(group, call, (&memory.ranks, awaited), is_late));
-                    let Some(error) = trouble.flatten() else { return Ok(false) };
-                    // What it did before it failed or left must get its chance.
-                    if !rounds.is_complete(|slot| memory.slot_stamp(slot))
-                        && rounds.awaited() == awaited
-                    {
-                        return Err(Stop::Failed(error));
-                    }
+        let is_long = span > INLINE_BYTES;
+        let is_prefetched = is_long && span <= PREFETCH_BYTES && memory.layout.swap;
+        let stamp_of = |slot| {
+            for line in (0..if is_prefetched { span } else { 0 }).step_by(64) {
+                prefetch(memory.slot(slot).wrapping_add(SLOT_HEADER + line));
+            }
+            memory.slot_stamp(slot)
+        };
+        // An early look would only take the lines from a rank that is still writing them.
+        waiter.glance(is_long, || self.rounds.is_complete(stamp_of))
+    }
+
+    #[inline(never)]
+    fn block_on_round(&mut self, call: Signature, waiter: &mut Waiter<'_>) -> Result<(), Stop> {
+        block_on(self.await_round(call, waiter))
+    }
+
+    async fn await_round(&mut self, call: Signature, waiter: &mut Waiter<'_>) -> Result<(), Stop> {
+        let (memory, rounds, group) = (&*self.memory, &mut self.rounds, waiter.group);
+        let is_done = |look, is_late| {
+            while !rounds.is_complete(|slot| memory.slot_stamp(slot)) {
+                let awaited = rounds.awaited();
+                let trouble = (look >= Look::Check)
+                    .then(|| trouble(group, call, (&memory.ranks, awaited), is_late));
+                let Some(error) = trouble.flatten() else { return Ok(false) };
+                // What it did before it failed or left must get its chance.
+                if !rounds.is_complete(|slot| memory.slot_stamp(slot))
+                    && rounds.awaited() == awaited
+                {
+                    return Err(Stop::Failed(error));
                 }
-                Ok(true)
-            };
-            waiter.on_board(memory.bell(), is_done).await?;
-        }
-        memory.ring();
+            }
+            Ok(true)
+        };
+        waiter.on_board(memory.bell(), is_done).await
+    }
+
+    #[inline(always)]
+    fn end_round(&self, call: Signature) -> Result<(), Stop> {
+        self.memory.ring();
         for rank in self.others() {
-            let slot = memory.slot(self.rounds.slot_of(rank));
+            let slot = self.memory.slot(self.rounds.slot_of(rank));
             // SAFETY: the round is complete, so nobody writes the others' slots.
             let theirs =
                 Signature::from_words(unsafe { slot.add(SIGNATURE_AT).cast::<Words>().read() });
             if theirs != call {
-                return Err(Stop::differs(memory.ranks[rank], theirs));
+                return Err(Stop::differs(self.memory.ranks[rank], theirs));
             }
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn prefetch(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and reads nothing that the program sees.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+    let _ = line;
 }
 
 /// Why a round of `call` that waits for the `awaited`th of `ranks` will never be complete, if that is known.

@@ -31,6 +31,16 @@ pub(crate) struct Running<'a, 'w> {
     pub(super) waiter: &'a mut Waiter<'w>,
 }
 
+/// How a call is cut into rounds, in each of which the ranks give, exchange and get.
+#[derive(Clone, Copy)]
+pub(crate) struct Cut {
+    /// The longest part that one rank has for another, and how much of it a round takes.
+    longest: usize,
+    stride: usize,
+    /// What a rank posts in a round, at most.
+    span: usize,
+}
+
 /// The part of `range` that starts `offset` into it and is at most `len` long.
 #[inline]
 pub(super) fn window(range: Range<usize>, offset: usize, len: usize) -> Range<usize> {
@@ -83,27 +93,178 @@ impl Board {
 impl Running<'_, '_> {
     /// # Safety
     /// The op is a collective that has passed the group's checks, and its buffers are valid.
-    #[inline]
     pub(crate) async unsafe fn run(&mut self) -> Result<(), Stop> {
-        match self.op.kind {
-            OpKind::AllReduce | OpKind::Reduce => self.reduce().await,
-            OpKind::Broadcast => self.broadcast().await,
-            OpKind::AllGather | OpKind::Gather => self.gather().await,
-            OpKind::Scatter | OpKind::ReduceScatter | OpKind::AllToAll => self.deal().await,
-            _ => self.exchange().await,
+        if let Some(cut) = self.cut() {
+            return self.run_rounds(cut).await;
+        }
+        if let (Some(sent), Some(expected)) = (self.op.input_counts, self.op.output_counts) {
+            let longest = self.compare_counts(sent, expected).await?;
+            return self.run_rounds(self.cut_for_dealing(longest)).await;
+        }
+        if self.board.regions.may_hold(self.op, &self.board.tuning)
+            && self.reduce_where_it_lies().await?
+        {
+            return Ok(());
+        }
+        self.reduce_in_slots().await
+    }
+
+    async fn run_rounds(&mut self, cut: Cut) -> Result<(), Stop> {
+        for offset in offsets(cut.longest, cut.stride) {
+            let mine = self.give(cut, offset);
+            self.exchange().await?;
+            self.get(cut, offset, mine);
+        }
+        Ok(())
+    }
+
+    /// [`run`](Self::run) with no future, whose state would add a tenth to a small call.
+    ///
+    /// # Safety
+    /// As for `run`. The waiter blocks, and `cut` is this call's.
+    #[inline(always)]
+    pub(crate) unsafe fn run_blocking(&mut self, cut: Cut) -> Result<(), Stop> {
+        for offset in offsets(cut.longest, cut.stride) {
+            let mine = self.give(cut, offset);
+            self.board.exchange_blocking(self.call, cut.span, self.waiter)?;
+            self.get(cut, offset, mine);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn exchange(&mut self) -> Result<(), Stop> {
+        self.board.exchange(self.call, self.waiter).await
+    }
+
+    /// `None` if the ranks must first agree on something, or reduce in parts.
+    #[inline(always)]
+    pub(crate) fn cut(&self) -> Option<Cut> {
+        let Op { input, output, input_counts, output_counts, .. } = *self.op;
+        let in_slots = |longest: usize| {
+            let span = longest.min(self.board.capacity());
+            Cut { longest, stride: span, span }
+        };
+        Some(match self.op.kind {
+            OpKind::AllReduce if self.board.regions.may_hold(self.op, &self.board.tuning) => {
+                return None;
+            }
+            OpKind::AllReduce | OpKind::Reduce => self.cut_for_one_shot()?,
+            OpKind::Broadcast => in_slots(output.bytes()),
+            OpKind::AllGather | OpKind::Gather => {
+                in_slots(longest(output_counts, input.count) * input.dtype.size())
+            }
+            OpKind::AllToAll if input_counts.is_some() => return None,
+            OpKind::AllToAll => self.cut_for_dealing(input.count / self.board.size()),
+            OpKind::Scatter | OpKind::ReduceScatter => {
+                self.cut_for_dealing(longest(input_counts, output.count))
+            }
+            _ => in_slots(0),
+        })
+    }
+
+    #[inline(always)]
+    fn cut_for_one_shot(&self) -> Option<Cut> {
+        let (bytes, board) = (self.op.input.bytes(), &*self.board);
+        (bytes <= board.capacity() && bytes * (board.size() - 1) <= board.tuning.one_shot_bytes)
+            .then_some(Cut { longest: bytes, stride: bytes, span: bytes })
+    }
+
+    /// For the calls in which a rank has something different for each other, of up to `count` elements.
+    #[inline(always)]
+    fn cut_for_dealing(&self, count: usize) -> Cut {
+        let (longest, others) = (count * self.op.input.dtype.size(), self.board.size() - 1);
+        let most = || self.board.capacity() / others / 64 * 64;
+        let stride = if longest < 64 { longest } else { longest.next_multiple_of(64).min(most()) };
+        Cut { longest, stride, span: others * stride }
+    }
+
+    /// Where in its slot a rank deals another's part. It goes by distance, so that of two ranks each
+    /// writes the lines that it has just read.
+    #[inline(always)]
+    fn position(size: usize, cut: Cut, from: usize, to: usize) -> usize {
+        cut.stride * (to + size * usize::from(to < from) - from - 1)
+    }
+
+    /// Fills the outbox for the round at `offset`. Returns the range of the input that stays here.
+    #[inline(always)]
+    fn give(&mut self, cut: Cut, offset: usize) -> Range<usize> {
+        let Op { input, output, kind, peer: root, .. } = *self.op;
+        let (me, size, outbox) =
+            (self.board.rank(), self.board.size(), self.board.outbox(cut.span));
+        let of = |buffer: RawBuf| window(0..buffer.bytes(), offset, cut.stride);
+        // SAFETY: see above.
+        unsafe {
+            match kind {
+                OpKind::Broadcast if me == root => put(outbox, output, of(output)),
+                OpKind::Gather if me == root => {}
+                OpKind::AllReduce | OpKind::Reduce | OpKind::AllGather | OpKind::Gather => {
+                    put(outbox, input, of(input));
+                }
+                OpKind::Scatter if me != root => {}
+                OpKind::Scatter | OpKind::ReduceScatter | OpKind::AllToAll => {
+                    let mut mine = 0..0;
+                    for (rank, part) in self.op.input_parts(size).enumerate() {
+                        let part = window(in_bytes(part, input), offset, cut.stride);
+                        match rank == me {
+                            true => mine = part,
+                            false => {
+                                put(outbox.add(Self::position(size, cut, me, rank)), input, part)
+                            }
+                        }
+                    }
+                    return mine;
+                }
+                _ => {}
+            }
+        }
+        of(input)
+    }
+
+    /// Fills the output from the round at `offset`, and from `mine` of the input.
+    #[inline(always)]
+    fn get(&mut self, cut: Cut, offset: usize, mine: Range<usize>) {
+        let Op { input, output, kind, peer: root, .. } = *self.op;
+        let (me, size) = (self.board.rank(), self.board.size());
+        let dealt = |rank| Self::position(size, cut, rank, me);
+        let collect = |rank: usize, part: Range<usize>, is_dealt: bool| {
+            let from = match rank == me {
+                true => input.ptr.wrapping_add(mine.start).cast_const(),
+                false => (self.board.posted_by(rank, cut.span)).wrapping_add(if is_dealt {
+                    dealt(rank)
+                } else {
+                    0
+                }),
+            };
+            // SAFETY: see above.
+            unsafe { self.take_part(from, window(in_bytes(part, output), offset, cut.stride)) };
+        };
+        match kind {
+            OpKind::Reduce | OpKind::Gather if me != root => {}
+            OpKind::AllReduce | OpKind::Reduce => {
+                self.combine(cut.span, |_| 0, mine, output.ptr, None)
+            }
+            OpKind::ReduceScatter => {
+                self.combine(cut.span, dealt, mine, output.ptr.wrapping_add(offset), None);
+            }
+            OpKind::Broadcast if me != root => {
+                let range = window(0..output.bytes(), offset, cut.stride);
+                // SAFETY: see above.
+                unsafe { take(self.board.posted_by(root, cut.span), output, range) };
+            }
+            OpKind::Scatter => collect(root, 0..output.count, true),
+            OpKind::AllGather | OpKind::Gather | OpKind::AllToAll => {
+                for (rank, part) in self.op.output_parts(size).enumerate() {
+                    collect(rank, part, kind == OpKind::AllToAll);
+                }
+            }
+            _ => {}
         }
     }
 
-    #[inline]
-    pub(super) async fn exchange(&mut self) -> Result<(), Stop> {
-        self.board.exchange(self.call, false, self.waiter).await
-    }
-
-    /// Whether this rank's output is to be written.
+    /// Whether this rank gets the result of a reduction.
     #[inline]
     fn receives(&self) -> bool {
-        !matches!(self.op.kind, OpKind::Reduce | OpKind::Gather)
-            || self.op.peer == self.board.rank()
+        self.op.kind != OpKind::Reduce || self.op.peer == self.board.rank()
     }
 
     /// Fills `range` of the output, past the caches if that is large.
@@ -142,30 +303,11 @@ impl Running<'_, '_> {
         }
     }
 
-    #[inline]
-    async fn reduce(&mut self) -> Result<(), Stop> {
-        if self.board.regions.may_hold(self.op, &self.board.tuning)
-            && self.reduce_where_it_lies().await?
-        {
-            return Ok(());
-        }
-        self.reduce_in_slots().await
-    }
-
-    #[inline]
     pub(super) async fn reduce_in_slots(&mut self) -> Result<(), Stop> {
-        let (Op { input, output, .. }, board) = (self.op, &*self.board);
-        let bytes = input.bytes();
-        if bytes > board.capacity() || bytes * (board.size() - 1) > board.tuning.one_shot_bytes {
-            return self.reduce_in_parts().await;
+        match self.cut_for_one_shot() {
+            Some(cut) => self.run_rounds(cut).await,
+            None => self.reduce_in_parts().await,
         }
-        // SAFETY: see above.
-        unsafe { put(board.outbox(bytes), *input, 0..bytes) };
-        self.exchange().await?;
-        if self.receives() {
-            self.combine(bytes, |_| 0, 0..bytes, output.ptr, None);
-        }
-        Ok(())
     }
 
     /// Each rank reduces one part of each chunk. A slot holds this rank's input to the others'
@@ -202,108 +344,6 @@ impl Running<'_, '_> {
             }
             if round <= chunks {
                 self.exchange().await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn broadcast(&mut self) -> Result<(), Stop> {
-        let Op { output: buffer, peer: root, .. } = *self.op;
-        let span = buffer.bytes().min(self.board.capacity());
-        for offset in offsets(buffer.bytes(), span) {
-            let range = window(0..buffer.bytes(), offset, span);
-            if self.board.rank() == root {
-                // SAFETY: see above.
-                unsafe { put(self.board.outbox(span), buffer, range) };
-                self.exchange().await?;
-            } else {
-                self.board.exchange(self.call, span > 32, self.waiter).await?;
-                // SAFETY: see above.
-                unsafe { take(self.board.posted_by(root, span), buffer, range) };
-            }
-        }
-        Ok(())
-    }
-
-    async fn gather(&mut self) -> Result<(), Stop> {
-        let Op { input, output, kind, peer: root, output_counts, .. } = *self.op;
-        let (me, size) = (self.board.rank(), self.board.size());
-        let longest = longest(output_counts, input.count) * input.dtype.size();
-        let span = longest.min(self.board.capacity());
-        for offset in offsets(longest, span) {
-            let mine = window(0..input.bytes(), offset, span);
-            if kind == OpKind::AllGather || me != root {
-                // SAFETY: see above.
-                unsafe { put(self.board.outbox(span), input, mine.clone()) };
-            }
-            self.exchange().await?;
-            if !self.receives() {
-                continue;
-            }
-            for (rank, part) in self.op.output_parts(size).enumerate() {
-                let from = match rank == me {
-                    true => input.ptr.wrapping_add(mine.start).cast_const(),
-                    false => self.board.posted_by(rank, span),
-                };
-                // SAFETY: see above.
-                unsafe { self.take_part(from, window(in_bytes(part, output), offset, span)) };
-            }
-        }
-        Ok(())
-    }
-
-    /// The calls in which a rank has something different for each other rank.
-    async fn deal(&mut self) -> Result<(), Stop> {
-        let Op { input, output, kind, peer: root, input_counts, output_counts, .. } = *self.op;
-        let (me, size) = (self.board.rank(), self.board.size());
-        let longest = input.dtype.size()
-            * match (kind, input_counts.zip(output_counts)) {
-                (_, Some((sent, expected))) => self.compare_counts(sent, expected).await?,
-                (OpKind::AllToAll, None) => input.count / size,
-                _ => longest(input_counts, output.count),
-            };
-        let most = self.board.capacity() / (size - 1) / 64 * 64;
-        let stride = if longest < 64 { longest } else { longest.next_multiple_of(64).min(most) };
-        let span = (size - 1) * stride;
-        // By distance, so that of two ranks each writes the lines that it has just read.
-        let position =
-            |from: usize, to: usize| stride * (to + size * usize::from(to < from) - from - 1);
-        for offset in offsets(longest, stride) {
-            let mut mine = 0..0;
-            if kind != OpKind::Scatter || me == root {
-                for (rank, part) in self.op.input_parts(size).enumerate() {
-                    let part = window(in_bytes(part, input), offset, stride);
-                    if rank == me {
-                        mine = part;
-                    } else {
-                        // SAFETY: see above.
-                        unsafe {
-                            put(self.board.outbox(span).add(position(me, rank)), input, part)
-                        };
-                    }
-                }
-            }
-            self.exchange().await?;
-            if kind == OpKind::ReduceScatter {
-                let result = output.ptr.wrapping_add(offset);
-                self.combine(span, |rank| position(rank, me), mine, result, None);
-                continue;
-            }
-            let collect = |rank: usize, part: Range<usize>| {
-                let from = match rank == me {
-                    true => input.ptr.wrapping_add(mine.start).cast_const(),
-                    false => self.board.posted_by(rank, span).wrapping_add(position(rank, me)),
-                };
-                // SAFETY: see above.
-                unsafe { self.take_part(from, window(in_bytes(part, output), offset, stride)) };
-            };
-            match kind {
-                OpKind::Scatter => collect(root, 0..output.count),
-                _ => self
-                    .op
-                    .output_parts(size)
-                    .enumerate()
-                    .for_each(|(rank, part)| collect(rank, part)),
             }
         }
         Ok(())

@@ -3,6 +3,8 @@
 
 /// Up to this size, glibc copies with vector registers and not with `rep movsb`.
 const PIECE: usize = 2048;
+/// Up to this size, the registers are as fast or faster from any address.
+const SHORT: usize = 8 << 10;
 
 /// Copies `len` bytes.
 ///
@@ -13,10 +15,11 @@ const PIECE: usize = 2048;
 /// Both ranges are valid, and they are the same or do not overlap.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    let ahead = || to.addr().wrapping_sub(from.addr()) % 4096;
+    let ahead = to.addr().wrapping_sub(from.addr()) % 4096;
+    let is_slow = || len <= SHORT || ahead < 512 && !ahead.is_multiple_of(32);
     // SAFETY: the caller's promise.
     unsafe {
-        match cfg!(target_arch = "x86_64") && len > PIECE && ahead() < 512 && ahead() % 32 != 0 {
+        match cfg!(target_arch = "x86_64") && len > PIECE && is_slow() {
             true => copy_in_pieces(from, to, len),
             false => to.copy_from(from, len),
         }
@@ -35,10 +38,10 @@ unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
 mod tests {
     #[test]
     fn every_distance_and_length_copies_those_bytes_alone() {
-        let source: Vec<u8> = (0..8192).map(|at| (at % 251) as u8).collect();
-        for len in [0, 2048, 2049, 4096, 5000] {
-            for start in (0..4096).step_by(12) {
-                let mut target = vec![255; 4096 + 5000];
+        let source: Vec<u8> = (0..20_000).map(|at| (at % 251) as u8).collect();
+        for len in [0, 2048, 2049, 4096, 20_000] {
+            for start in (0..4096).step_by(28) {
+                let mut target = vec![255; 4096 + 20_000];
                 let mut expected = target.clone();
                 expected[start..][..len].copy_from_slice(&source[..len]);
                 // SAFETY: both vectors are long enough.
