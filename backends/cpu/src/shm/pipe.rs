@@ -5,14 +5,12 @@ use std::sync::Arc;
 
 use dist_core::backend::copy;
 
-use super::protocol::{Cursor, Record};
+use super::protocol::{Cursor, INLINE_BYTES, Record};
 use super::segment::{PipeView, Segment};
 use crate::pace::Pace;
 
-/// After a message of up to this size, lines are claimed only in time that is spent waiting anyway.
+/// After a message of up to this size, lines are claimed only if a reply must be waited for anyway.
 const SHORT_BYTES: usize = 4 << 10;
-/// A reply that takes so many looks comes from a distant core.
-const IDLE_LOOKS: u32 = 9;
 
 #[derive(Debug)]
 pub(crate) struct Pipe {
@@ -86,7 +84,8 @@ impl Pipe {
         let record = Record { has_read: self.reader.parity(), ..record };
         self.writer.commit(segment.cell_stamp(self.outward, record.cell), record);
         segment.ring(self.peer);
-        if record.bulk > SHORT_BYTES && taken == body.len() && !head.is_empty() {
+        let least = if self.takes_turns { 0 } else { SHORT_BYTES };
+        if record.bulk > least && taken == body.len() && !head.is_empty() {
             self.claim_lines();
         }
     }
@@ -112,14 +111,9 @@ impl Pipe {
         if self.reading.is_some() {
             return false;
         }
-        let mut looks = 0;
-        let next = pace.glance([1, 1], || {
-            if looks == IDLE_LOOKS && self.takes_turns {
-                self.claim_lines();
-            }
-            looks += 1;
-            self.reader.peek(self.segment.cell_stamp(self.inward, self.reader.cell()))
-        });
+        let stamp = self.segment.cell_stamp(self.inward, self.reader.cell());
+        let stride = if 8 * N + into.len() > INLINE_BYTES { 2 } else { 1 };
+        let next = pace.glance([stride; 2], || self.reader.peek(stamp));
         let fits =
             |it: &Record| it.len() == 8 * N + into.len() && (it.bulk == 0 || it.inline == 8 * N);
         let Some(record) = next.filter(fits) else { return false };

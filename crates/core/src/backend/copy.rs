@@ -4,7 +4,7 @@
 /// Up to this size, glibc copies with vector registers and not with `rep movsb`.
 const PIECE: usize = 2048;
 /// Up to this size, the registers are as fast or faster from any address.
-const SHORT: usize = 8 << 10;
+const SHORT: usize = 4 << 10;
 
 /// Copies `len` bytes.
 ///
