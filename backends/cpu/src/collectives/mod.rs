@@ -102,10 +102,12 @@ impl Group {
         };
         let call = Signature::of(op, sequence);
         let mut running = board.prepare(op, call, self.reducer(op), waiter);
-        let cut = running.cut().filter(|_| !op.is_refusal_notice())?;
+        if running.needs_agreement() || op.is_refusal_notice() {
+            return None;
+        }
         self.begin(call);
         // SAFETY: the caller's promise is passed on.
-        Some(unsafe { running.run_blocking(cut) }.map(|()| self.complete(sequence)))
+        Some(unsafe { running.run_blocking() }.map(|()| self.complete(sequence)))
     }
 
     /// # Safety

@@ -85,26 +85,32 @@ impl<'a> Waiter<'a> {
         bell: &Bell,
         mut is_done: impl FnMut(Look, bool) -> Result<bool, Stop>,
     ) -> Result<(), Stop> {
-        let group = self.group;
-        match &mut self.mode {
-            Mode::Blocking(wait) => wait.until(bell, |look, is_late| {
-                let is_done = is_done(look, is_late)?;
-                group.endpoint.catch_up();
-                Ok(Poll::of(
-                    is_done,
-                    !is_done && look > Look::Spin && group.endpoint.assist(look, group),
-                ))
-            }),
-            Mode::Started(turn) => {
-                each_turn(turn, |look, is_late| {
-                    if look == Look::Sleep {
-                        bell.arm_relay();
-                    }
-                    is_done(look, is_late)
-                })
-                .await
+        let Mode::Started(turn) = &mut self.mode else { return self.block_on_board(bell, is_done) };
+        each_turn(turn, |look, is_late| {
+            if look == Look::Sleep {
+                bell.arm_relay();
             }
-        }
+            is_done(look, is_late)
+        })
+        .await
+    }
+
+    /// [`on_board`](Self::on_board), for a waiter that blocks.
+    #[inline(always)]
+    pub(crate) fn block_on_board(
+        &mut self,
+        bell: &Bell,
+        mut is_done: impl FnMut(Look, bool) -> Result<bool, Stop>,
+    ) -> Result<(), Stop> {
+        let (group, Mode::Blocking(wait)) = (self.group, &mut self.mode) else {
+            unreachable!("a started call awaits its rounds")
+        };
+        wait.until(bell, |look, is_late| {
+            let is_done = is_done(look, is_late)?;
+            group.endpoint.catch_up();
+            let has_moved = !is_done && look > Look::Spin && group.endpoint.assist(look, group);
+            Ok(Poll::of(is_done, has_moved))
+        })
     }
 
     /// Begins these sends of a collective. Those that are not done at once need a

@@ -8,7 +8,7 @@ use dist_core::backend::Signature;
 use super::memory::{BoardMemory, SLOT_HEADER};
 use super::protocol::{Rounds, Stamp};
 use super::zero_copy::Regions;
-use crate::collectives::{Waiter, block_on};
+use crate::collectives::Waiter;
 use crate::config::Tuning;
 use crate::group::Group;
 use crate::wait::{Look, Stop};
@@ -92,7 +92,8 @@ impl Board {
         waiter: &mut Waiter<'_>,
     ) -> Result<(), Stop> {
         if !self.post(call, 0, waiter) {
-            self.await_round(call, waiter).await?;
+            let is_done = Self::is_done(&self.memory, &mut self.rounds, waiter.group, call);
+            waiter.on_board(self.memory.bell(), is_done).await?;
         }
         self.end_round(call)
     }
@@ -132,12 +133,19 @@ impl Board {
 
     #[inline(never)]
     fn block_on_round(&mut self, call: Signature, waiter: &mut Waiter<'_>) -> Result<(), Stop> {
-        block_on(self.await_round(call, waiter))
+        let is_done = Self::is_done(&self.memory, &mut self.rounds, waiter.group, call);
+        waiter.block_on_board(self.memory.bell(), is_done)
     }
 
-    async fn await_round(&mut self, call: Signature, waiter: &mut Waiter<'_>) -> Result<(), Stop> {
-        let (memory, rounds, group) = (&*self.memory, &mut self.rounds, waiter.group);
-        let is_done = |look, is_late| {
+    /// One look at the round of `call`, which fails if that will never be complete.
+    #[inline(always)]
+    fn is_done(
+        memory: &BoardMemory,
+        rounds: &mut Rounds,
+        group: &Group,
+        call: Signature,
+    ) -> impl FnMut(Look, bool) -> Result<bool, Stop> {
+        move |look, is_late| {
             while !rounds.is_complete(|slot| memory.slot_stamp(slot)) {
                 let awaited = rounds.awaited();
                 let trouble = (look >= Look::Check)
@@ -151,8 +159,7 @@ impl Board {
                 }
             }
             Ok(true)
-        };
-        waiter.on_board(memory.bell(), is_done).await
+        }
     }
 
     #[inline(always)]

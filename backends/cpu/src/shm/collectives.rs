@@ -33,12 +33,12 @@ pub(crate) struct Running<'a, 'w> {
 
 /// How a call is cut into rounds, in each of which the ranks give, exchange and get.
 #[derive(Clone, Copy)]
-pub(crate) struct Cut {
+pub(super) struct Cut {
     /// The longest part that one rank has for another, and how much of it a round takes.
-    longest: usize,
-    stride: usize,
+    pub(super) longest: usize,
+    pub(super) stride: usize,
     /// What a rank posts in a round, at most.
-    span: usize,
+    pub(super) span: usize,
 }
 
 /// The part of `range` that starts `offset` into it and is at most `len` long.
@@ -61,14 +61,14 @@ fn in_bytes(elements: Range<usize>, buffer: RawBuf) -> Range<usize> {
 
 /// Copies `range` of `buffer` to `to`.
 #[inline]
-unsafe fn put(to: *mut u8, buffer: RawBuf, range: Range<usize>) {
+pub(super) unsafe fn put(to: *mut u8, buffer: RawBuf, range: Range<usize>) {
     // SAFETY: the caller keeps `range` within the buffer, and has that much room at `to`.
     unsafe { copy(buffer.ptr.add(range.start), to, range.len()) }
 }
 
 /// Fills `range` of `buffer` from `from`.
 #[inline]
-unsafe fn take(from: *const u8, buffer: RawBuf, range: Range<usize>) {
+pub(super) unsafe fn take(from: *const u8, buffer: RawBuf, range: Range<usize>) {
     // SAFETY: the caller keeps `range` within the buffer, and has that many bytes at `from`.
     unsafe { copy(from, buffer.ptr.add(range.start), range.len()) }
 }
@@ -94,22 +94,26 @@ impl Running<'_, '_> {
     /// # Safety
     /// The op is a collective that has passed the group's checks, and its buffers are valid.
     pub(crate) async unsafe fn run(&mut self) -> Result<(), Stop> {
-        if let Some(cut) = self.cut() {
-            return self.run_rounds(cut).await;
-        }
-        if let (Some(sent), Some(expected)) = (self.op.input_counts, self.op.output_counts) {
-            let longest = self.compare_counts(sent, expected).await?;
-            return self.run_rounds(self.cut_for_dealing(longest)).await;
-        }
-        if self.board.regions.may_hold(self.op, &self.board.tuning)
-            && self.reduce_where_it_lies().await?
-        {
-            return Ok(());
-        }
-        self.reduce_in_slots().await
+        let cut = match self.op.input_counts.zip(self.op.output_counts) {
+            Some((sent, expected)) => {
+                let longest = self.compare_counts(sent, expected).await?;
+                Some(self.cut_for_dealing(longest))
+            }
+            None if self.needs_agreement() && self.reduce_where_it_lies().await? => return Ok(()),
+            None => self.cut(),
+        };
+        self.run_cut(cut).await
     }
 
-    async fn run_rounds(&mut self, cut: Cut) -> Result<(), Stop> {
+    /// Whether the ranks must first tell each other their counts, or where their buffers lie.
+    #[inline(always)]
+    pub(crate) fn needs_agreement(&self) -> bool {
+        self.op.input_counts.and(self.op.output_counts).is_some()
+            || self.board.regions.may_hold(self.op, &self.board.tuning)
+    }
+
+    pub(super) async fn run_cut(&mut self, cut: Option<Cut>) -> Result<(), Stop> {
+        let Some(cut) = cut else { return self.reduce_in_parts().await };
         for offset in offsets(cut.longest, cut.stride) {
             let mine = self.give(cut, offset);
             self.exchange().await?;
@@ -121,9 +125,10 @@ impl Running<'_, '_> {
     /// [`run`](Self::run) with no future, whose state would add a tenth to a small call.
     ///
     /// # Safety
-    /// As for `run`. The waiter blocks, and `cut` is this call's.
+    /// As for `run`. The waiter blocks, and the call [needs no agreement](Self::needs_agreement).
     #[inline(always)]
-    pub(crate) unsafe fn run_blocking(&mut self, cut: Cut) -> Result<(), Stop> {
+    pub(crate) unsafe fn run_blocking(&mut self) -> Result<(), Stop> {
+        let Some(cut) = self.cut() else { return self.reduce_in_parts_blocking() };
         for offset in offsets(cut.longest, cut.stride) {
             let mine = self.give(cut, offset);
             self.board.exchange_blocking(self.call, cut.span, self.waiter)?;
@@ -136,24 +141,20 @@ impl Running<'_, '_> {
         self.board.exchange(self.call, self.waiter).await
     }
 
-    /// `None` if the ranks must first agree on something, or reduce in parts.
+    /// `None` for a reduction in parts. An all-to-all must be even.
     #[inline(always)]
-    pub(crate) fn cut(&self) -> Option<Cut> {
+    pub(super) fn cut(&self) -> Option<Cut> {
         let Op { input, output, input_counts, output_counts, .. } = *self.op;
         let in_slots = |longest: usize| {
             let span = longest.min(self.board.capacity());
             Cut { longest, stride: span, span }
         };
         Some(match self.op.kind {
-            OpKind::AllReduce if self.board.regions.may_hold(self.op, &self.board.tuning) => {
-                return None;
-            }
             OpKind::AllReduce | OpKind::Reduce => self.cut_for_one_shot()?,
             OpKind::Broadcast => in_slots(output.bytes()),
             OpKind::AllGather | OpKind::Gather => {
                 in_slots(longest(output_counts, input.count) * input.dtype.size())
             }
-            OpKind::AllToAll if input_counts.is_some() => return None,
             OpKind::AllToAll => self.cut_for_dealing(input.count / self.board.size()),
             OpKind::Scatter | OpKind::ReduceScatter => {
                 self.cut_for_dealing(longest(input_counts, output.count))
@@ -263,13 +264,13 @@ impl Running<'_, '_> {
 
     /// Whether this rank gets the result of a reduction.
     #[inline]
-    fn receives(&self) -> bool {
+    pub(super) fn receives(&self) -> bool {
         self.op.kind != OpKind::Reduce || self.op.peer == self.board.rank()
     }
 
     /// Fills `range` of the output, past the caches if that is large.
     #[inline]
-    unsafe fn take_part(&self, from: *const u8, range: Range<usize>) {
+    pub(super) unsafe fn take_part(&self, from: *const u8, range: Range<usize>) {
         let output = self.op.output;
         // SAFETY: as for `take`, which the caller promises.
         unsafe {
@@ -282,7 +283,7 @@ impl Running<'_, '_> {
 
     /// Combines `range` of this rank's input with what each other rank posted at its `position`.
     #[inline]
-    fn combine(
+    pub(super) fn combine(
         &mut self,
         span: usize,
         position: impl Fn(usize) -> usize,
@@ -301,52 +302,6 @@ impl Running<'_, '_> {
         unsafe {
             self.reducer.run(Job { sources: &board.sources, result, copy, count }, Stage::ONLY)
         }
-    }
-
-    pub(super) async fn reduce_in_slots(&mut self) -> Result<(), Stop> {
-        match self.cut_for_one_shot() {
-            Some(cut) => self.run_rounds(cut).await,
-            None => self.reduce_in_parts().await,
-        }
-    }
-
-    /// Each rank reduces one part of each chunk. A slot holds this rank's input to the others'
-    /// parts of one chunk and, in the gap that leaves, its finished part of the chunk before.
-    async fn reduce_in_parts(&mut self) -> Result<(), Stop> {
-        let Op { input, output, .. } = *self.op;
-        let (me, size, bytes) = (self.board.rank(), self.board.size(), input.bytes());
-        let stride = (self.board.capacity() / size / 64 * 64)
-            .min(bytes.div_ceil(size).next_multiple_of(64))
-            .max(64);
-        let (span, chunks) = (size * stride, bytes.div_ceil(size * stride));
-        let part =
-            |chunk: usize, rank: usize| window(0..bytes, chunk * span + rank * stride, stride);
-        for round in 0..chunks + 2 {
-            let outbox = self.board.outbox(span);
-            if (1..=chunks).contains(&round) {
-                let mine = part(round - 1, me);
-                let copy = self.receives().then(|| output.ptr.wrapping_add(mine.start));
-                self.combine(span, |_| me * stride, mine, outbox.wrapping_add(me * stride), copy);
-            }
-            for rank in self.board.others() {
-                // SAFETY: see above. Past the last chunk, parts are empty.
-                unsafe {
-                    if round >= 2 && self.receives() {
-                        let finished = self.board.posted_by(rank, span).add(rank * stride);
-                        match size {
-                            // Only with two ranks is the range still cached from being posted.
-                            2 => take(finished, output, part(round - 2, rank)),
-                            _ => self.take_part(finished, part(round - 2, rank)),
-                        }
-                    }
-                    put(outbox.add(rank * stride), input, part(round, rank));
-                }
-            }
-            if round <= chunks {
-                self.exchange().await?;
-            }
-        }
-        Ok(())
     }
 
     /// Checks what the others will send against what this rank expects, and returns the longest

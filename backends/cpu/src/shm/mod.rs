@@ -7,6 +7,7 @@ mod board;
 mod collectives;
 mod handoff;
 mod memory;
+mod parts;
 mod pipe;
 mod protocol;
 mod segment;

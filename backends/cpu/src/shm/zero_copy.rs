@@ -171,9 +171,8 @@ impl Running<'_, '_> {
             let part = buffer.part(edge.start / width, edge.len() / width);
             let mut op = *self.op;
             (op.input, op.output) = (part, part);
-            Running { board: self.board, op: &op, waiter: self.waiter, ..*self }
-                .reduce_in_slots()
-                .await?;
+            let mut edge = Running { board: self.board, op: &op, waiter: self.waiter, ..*self };
+            edge.run_cut(edge.cut()).await?;
         }
         Ok(true)
     }
