@@ -7,9 +7,7 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-use dist_core::backend::{
-    Communicator, Completion, Connect, Context, Op, Progress, SharedMemory, Signature,
-};
+use dist_core::backend::{Communicator, Completion, Connect, Context, Op, Progress, SharedMemory};
 use dist_core::{Envelope, Error, Result};
 
 use crate::endpoint::Running;
@@ -100,7 +98,7 @@ unsafe impl Communicator for CpuCommunicator {
         let members = Arc::new(Members::new(request.rank, peers, request.members.clone()));
         let group = Group::join(&self.group.endpoint, (id, Some(self.group.id)), members, request);
         let child = Self { group, running: self.running.clone() };
-        child.group.form(&request.options)?;
+        child.group.form(request)?;
         Ok(Some(Box::new(child)))
     }
 }
@@ -109,9 +107,6 @@ unsafe impl Communicator for CpuCommunicator {
 unsafe impl Progress for CpuCommunicator {
     unsafe fn start(&self, ops: &[Op<'_>], context: Context, completion: Completion) -> u64 {
         let (Context { sequence, timeout, .. }, mut request) = (context, 0);
-        if ops[0].is_refusal_notice() {
-            self.group.announce_refusal(Signature::of(&ops[0], sequence));
-        }
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match ops[0].kind.is_collective() {

@@ -81,7 +81,7 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
     if let Some(local) = local {
         share_memory(group, &roster, local, &session, options.timeout)?;
     }
-    group.form(options)?;
+    group.form(request)?;
     tracing::debug!(group = request.name, is_crowded, "connected the CPU backend");
     Ok(communicator)
 }

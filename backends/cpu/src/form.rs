@@ -4,7 +4,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use dist_core::{GroupOptions, Result};
+use dist_core::Result;
+use dist_core::backend::Connect;
 
 use crate::collectives::{Algorithm, Runner, Waiter, block_on};
 use crate::group::Group;
@@ -40,15 +41,16 @@ impl Locals<'_> {
 
 impl Group {
     /// Call it once, before anything else.
-    pub(crate) fn form(&self, options: &GroupOptions) -> Result<()> {
+    pub(crate) fn form(&self, request: &Connect) -> Result<()> {
+        let options = &request.options;
         // Here, because a transfer may use them until the group has failed.
         let mut words = [0; 2];
         let mut waiter = Waiter::blocking(self, options.timeout);
         let algorithm = match self.locals() {
             Some(locals) if locals.ranks.len() == self.members.size() => {
-                block_on(self.form_on_one_host(&locals, &mut words, &mut waiter))
+                block_on(self.form_on_one_host(&locals, request, &mut words, &mut waiter))
             }
-            locals => block_on(self.form_on_hosts(locals, options, &mut words, &mut waiter)),
+            locals => block_on(self.form_on_hosts(locals, request, &mut words, &mut waiter)),
         };
         let algorithm = algorithm.map_err(|stop| self.fail(stop, options.timeout))?;
         // SAFETY: nobody else has the group yet.
@@ -80,11 +82,14 @@ impl Group {
     async fn form_on_one_host(
         &self,
         locals: &Locals<'_>,
+        request: &Connect,
         words: &mut [u64; 2],
         waiter: &mut Waiter<'_>,
     ) -> Result<Algorithm, Stop> {
         let (Self { members, endpoint, .. }, size) = (self, self.members.size());
-        let layout = BoardLayout::for_whole_group(size, endpoint.config.tuning.chunk_bytes);
+        let chunk_bytes =
+            if request.only_compares { 0 } else { endpoint.config.tuning.chunk_bytes };
+        let layout = BoardLayout::for_whole_group(size, chunk_bytes);
         let allocate = || locals.segment.allocate_board(layout, &locals.indices, true);
         let own = (locals.first == members.rank).then(allocate).flatten();
         words[0] = own.map_or(NO_BOARD, |offset| offset as u64);
@@ -110,7 +115,7 @@ impl Group {
     async fn form_on_hosts(
         &self,
         locals: Option<Locals<'_>>,
-        options: &GroupOptions,
+        request: &Connect,
         words: &mut [u64; 2],
         waiter: &mut Waiter<'_>,
     ) -> Result<Algorithm, Stop> {
@@ -126,7 +131,11 @@ impl Group {
                         | room,
                 )
             };
-            with(ROOMY).or_else(|| with(SCARCE)).unwrap_or(NO_BOARD | LACKING)
+            (!request.only_compares)
+                .then(|| with(ROOMY))
+                .flatten()
+                .or_else(|| with(SCARCE))
+                .unwrap_or(NO_BOARD | LACKING)
         };
         // An offset is that of a page, so it shares a word with the room.
         let own = locals.as_ref().filter(|it| it.first == me).map_or(ROOMY, allocate);
@@ -149,7 +158,7 @@ impl Group {
             LACKING => (Plan::apart(self.members.size()), None),
             _ => (self.hosts(), memory.map(|memory| self.keep(memory))),
         };
-        let plan = Plan::new(me, hosts, self.sizes(worst), options.deterministic);
+        let plan = Plan::new(me, hosts, self.sizes(worst), request.options.deterministic);
         Ok(self.scheduled(plan, board))
     }
 

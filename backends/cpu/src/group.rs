@@ -11,7 +11,7 @@ use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind};
 
 use crate::collectives::Collectives;
-use crate::control::{Departure, Question, Refusal, Status};
+use crate::control::{Departure, Question, Status};
 use crate::endpoint::{Endpoint, State};
 use crate::members::{GroupId, Members};
 use crate::shm::BoardMemory;
@@ -199,27 +199,10 @@ impl Group {
         }
     }
 
-    /// Tells the ranks that may be making only calls on a device of the refusal `call`.
-    #[cold]
-    pub(crate) fn announce_refusal(&self, call: Signature) {
-        let Some(tally) = &self.device_tally else { return };
-        let peer = self.members.peers[self.members.rank];
-        let refusal = Refusal { peer, call, on_device: tally.enqueued() };
-        self.endpoint.act(|state| state.protocol.refused(self.id, refusal));
-    }
-
-    /// Ends the group if this rank has made a device call that another was refused, or has left
-    /// without.
+    /// Ends the group if this rank has made a device call that another has left without.
     pub(crate) fn check_device_calls(&self) {
         let Some(tally) = &self.device_tally else { return };
         self.endpoint.act(|state| {
-            // A rank that was refused too runs its own notice before it enqueues any more.
-            let is_overtaken = |it: &Refusal| {
-                tally.enqueued() > it.on_device && self.next.load(Relaxed) <= it.call.sequence()
-            };
-            if let Some(refusal) = state.protocol.refusal(self.id).filter(is_overtaken) {
-                return state.protocol.fail(self.id, &state.protocol.overtaken(refusal));
-            }
             let is_missed = |it: &&Departure| {
                 let theirs = self.members.rank_of(it.peer).zip(it.device_calls.as_ref());
                 theirs.is_some_and(|(rank, calls)| tally.is_ahead_of(rank, calls))

@@ -85,6 +85,14 @@ unsafe impl Communicator for NcclCommunicator {
         })
     }
 
+    fn admit(&self, op: &Op<'_>) -> Result<()> {
+        admit(op)
+    }
+
+    fn is_running(&self, call: Context) -> bool {
+        self.state().gpu.enter().is_ok_and(|_entered| self.deadlines().is_running(call))
+    }
+
     fn abort(&self, cause: &Error) {
         self.state().fail(cause.clone());
     }

@@ -11,6 +11,7 @@ use dist_core::{Error, ErrorKind, Result};
 
 use crate::cuda::Gpu;
 use crate::deterministic::{Resources, Staging};
+use crate::deadlines::Deadlines;
 use crate::launch::Launch;
 use crate::library::Nccl;
 use crate::order::Order;
@@ -58,13 +59,18 @@ impl NcclCommunicator {
         &self.watchdog.state
     }
 
+    #[inline]
+    pub(crate) fn deadlines(&self) -> &Deadlines {
+        &self.watchdog.deadlines
+    }
+
     /// An error of kind `Unsupported` means that nothing was enqueued.
     ///
     /// # Safety
     /// As for `Communicator::run`, and the ops have passed [`admit`](crate::calls::admit).
     #[inline]
     pub(crate) unsafe fn enqueue(&self, ops: &[Op<'_>], context: Context) -> Result<()> {
-        let (state, deadlines) = (self.state(), &*self.watchdog.deadlines);
+        let (state, deadlines) = (self.state(), self.deadlines());
         let _entered = state.gpu.enter()?;
         let Turn { connected, order, side_streams, staging } = &mut *lock(&self.turn);
         let stream = ops[0].input.stream;

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use dist_core::backend::{Context, Op};
@@ -31,6 +31,8 @@ struct Enqueued {
 #[derive(Debug, Default)]
 pub(crate) struct Deadlines {
     enqueued: Mutex<Vec<Enqueued>>,
+    /// Those that have been taken over, and when. Enqueuing never waits for this lock.
+    watched: Mutex<Vec<(Enqueued, Instant)>>,
     spare: Mutex<Vec<Event>>,
     /// Whether the last call was captured into a graph, so that the capture may still be open.
     pub(crate) capturing: AtomicBool,
@@ -58,40 +60,36 @@ impl Deadlines {
         lock(&self.enqueued).push(Enqueued { done: done.clone(), kind, context, peer });
         Ok(done)
     }
-}
 
-/// The watchdog's own list, so that no caller waits while it asks CUDA.
-pub(crate) struct Outstanding<'a> {
-    deadlines: &'a Deadlines,
-    calls: Vec<(Enqueued, Instant)>,
-}
-
-impl<'a> Outstanding<'a> {
-    pub(crate) fn new(deadlines: &'a Deadlines) -> Self {
-        Self { deadlines, calls: Vec::new() }
+    /// Takes over the calls that are new, and returns all.
+    fn collect(&self) -> MutexGuard<'_, Vec<(Enqueued, Instant)>> {
+        let (mut watched, now) = (lock(&self.watched), Instant::now());
+        watched.extend(lock(&self.enqueued).drain(..).map(|call| (call, now)));
+        watched
     }
 
-    /// Takes over the calls that are new, and returns the time.
-    fn collect(&mut self) -> Instant {
-        let now = Instant::now();
-        self.calls.extend(lock(&self.deadlines.enqueued).drain(..).map(|call| (call, now)));
-        now
+    /// Whether the GPU is known not to have finished `call`.
+    pub(crate) fn is_running(&self, call: Context) -> bool {
+        let is_it = |it: &Context| (it.batch, it.sequence) == (call.batch, call.sequence);
+        let watched = self.collect();
+        let found = watched.iter().rev().find(|(it, _)| is_it(&it.context));
+        found.is_some_and(|(it, _)| it.done.is_passed() == Ok(false))
     }
 
     /// Forgets the calls that are done, and fails if another is overdue.
     ///
     /// While a capture may be open, it asks CUDA about a call only at that call's deadline.
-    pub(crate) fn check(&mut self, state: &CommState) -> Result<()> {
-        let (deadlines, now) = (self.deadlines, self.collect());
+    pub(crate) fn check(&self, state: &CommState) -> Result<()> {
+        let (mut watched, now) = (self.collect(), Instant::now());
         let mut outcome = Ok(());
-        let finished = self.calls.extract_if(.., |(call, since)| {
+        let finished = watched.extract_if(.., |(call, since)| {
             let overdue = now - *since >= call.context.timeout;
-            if outcome.is_err() || !overdue && deadlines.capturing.load(Ordering::Relaxed) {
+            if outcome.is_err() || !overdue && self.capturing.load(Ordering::Relaxed) {
                 return false;
             }
             let error = match call.done.is_passed() {
                 Ok(false) if overdue => {
-                    state.overdue("finish on the GPU", call.context.timeout, call.peer)
+                    state.overdue_call("finish on the GPU", call.context.timeout, call.peer)
                 }
                 Ok(passed) => return passed,
                 Err(error) => error,
@@ -102,18 +100,17 @@ impl<'a> Outstanding<'a> {
         });
         let mut finished: Vec<_> =
             finished.filter_map(|(call, _)| Arc::into_inner(call.done)).collect();
-        lock(&deadlines.spare).append(&mut finished);
+        lock(&self.spare).append(&mut finished);
         outcome
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.calls.is_empty()
+        self.collect().is_empty()
     }
 
     /// Whether the GPU gets past every call within `patience`.
-    pub(crate) fn drains(&mut self, patience: Duration) -> bool {
-        self.collect();
-        let passed = || self.calls.iter().all(|(call, _)| call.done.is_passed() == Ok(true));
+    pub(crate) fn drains(&self, patience: Duration) -> bool {
+        let passed = || self.collect().iter().all(|(call, _)| call.done.is_passed() == Ok(true));
         poll(patience, || passed().then_some(())).is_some()
     }
 }

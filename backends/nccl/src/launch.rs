@@ -51,7 +51,7 @@ impl Launch<'_> {
             Calls::group(&state.nccl.table, comm, stream, state.rank, connected, body)
         })?;
         let overdue = || match &new_peers[..] {
-            [] => state.overdue("enqueue the call", timeout, None),
+            [] => state.overdue_call("enqueue the call", timeout, None),
             &[peer] => state.overdue("connect", timeout, Some(peer)),
             _ => state.overdue_among("connect", timeout, new_peers.iter().copied(), FIRST_MESSAGES),
         };

@@ -73,10 +73,11 @@ impl<'a> From<&'a mut Output<'_>> for BufMut<'a> {
     }
 }
 
-/// Waits until `stream` is done, and fails if `group` has failed.
+/// Waits until `stream` is done, and fails if `group` has failed or its ranks' calls differ.
 ///
 /// A failure ends NCCL's kernels early, so a stream that is done does not prove that its results
-/// are right. Use this in place of `stream.synchronize()`, or ask [`Group::failure`] after that.
+/// are right. Use this in place of `stream.synchronize()`, or call
+/// [`Group::confirm_device_calls`] after that.
 /// If the group's timeout passes first, the group is aborted: this is the only deadline that a
 /// replayed graph has.
 pub fn wait(group: &Group, stream: &CudaStream) -> Result<()> {
@@ -86,7 +87,7 @@ pub fn wait(group: &Group, stream: &CudaStream) -> Result<()> {
         let done = cuda::is_done(unsafe { sys::cuStreamQuery(stream.cu_stream()) }.result());
         match (done, group.failure()) {
             (_, Some(failure)) | (Err(failure), _) => Some(Err(failure)),
-            (Ok(done), None) => done.then_some(Ok(())),
+            (Ok(done), None) => done.then(|| group.confirm_device_calls()),
         }
     });
     ended.unwrap_or_else(|| {

@@ -23,6 +23,8 @@ use crate::sys::{self, Code, Comm};
 
 /// How long to wait for the host communicator to name the rank behind a network error.
 const BLAME_PATIENCE: Duration = Duration::from_millis(200);
+/// The same for a missed deadline. It gives a rank a second to answer.
+const INQUIRY_PATIENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Handle {
@@ -156,11 +158,18 @@ impl CommState {
             Some(peer) => self.timed_out(doing, timeout, &format!("rank {peer}")).with_peer(peer),
             None => {
                 let others = (0..self.size()).filter(|&rank| rank != self.rank);
-                let advice = "NCCL cannot tell which; to find it, set DIST_CHECK_DEVICE_CALLS=1, \
-                              or DIST_FLIGHT_DIR for `distctl doctor`";
+                let advice = "NCCL cannot tell which; NCCL_DEBUG=INFO and the hosts' logs may";
                 self.overdue_among(doing, timeout, others, advice)
             }
         }
+    }
+
+    /// [`overdue`](Self::overdue) for a call. If a rank never made it, its comparison names that rank.
+    #[cold]
+    pub(crate) fn overdue_call(&self, doing: &str, timeout: Duration, peer: Option<usize>) -> Error {
+        let is_known = peer.is_some() || self.size() == 2;
+        poll(if is_known { Duration::ZERO } else { INQUIRY_PATIENCE }, || self.host.get())
+            .unwrap_or_else(|| self.overdue(doing, timeout, peer))
     }
 
     /// The error for a missed deadline, if any of `peers` can be at fault.

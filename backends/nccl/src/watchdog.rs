@@ -15,14 +15,14 @@ use dist_core::fork::lock;
 use dist_core::{Error, Result};
 
 use crate::cuda;
-use crate::deadlines::{Deadlines, Outstanding};
+use crate::deadlines::Deadlines;
 use crate::poll::poll;
 use crate::state::{CommState, Handle};
 use crate::sys::{self, Comm};
 
 const TICK: Duration = Duration::from_millis(20);
-/// Ample time for the watchdog to notice a missed deadline.
-pub(crate) const LAG: Duration = Duration::from_millis(500);
+/// Ample time for the watchdog to notice a missed deadline, and to learn whose fault that is.
+pub(crate) const LAG: Duration = Duration::from_secs(2);
 /// The head start that news of a failure gets. A stopped kernel can hand its peers garbage, which
 /// they must not take for a result.
 const NOTICE: Duration = Duration::from_millis(50);
@@ -67,25 +67,24 @@ impl Drop for Watchdog {
 }
 
 fn watch(state: &CommState, deadlines: &Deadlines) {
-    let mut outstanding = Outstanding::new(deadlines);
     let failure = loop {
         // Read first: no call is enqueued once it is set, so the check below sees them all.
         let closing = state.closing.load(Ordering::Acquire);
         if closing {
             deadlines.capturing.store(false, Ordering::Relaxed);
         }
-        match check(state, &mut outstanding) {
+        match check(state, deadlines) {
             Err(error) => break state.fail(error),
-            Ok(()) if closing && outstanding.is_empty() => return destroy(state),
+            Ok(()) if closing && deadlines.is_empty() => return destroy(state),
             Ok(()) => thread::park_timeout(TICK),
         }
     };
-    if state.closing.load(Ordering::Acquire) && !outstanding.is_empty() {
+    if state.closing.load(Ordering::Acquire) && !deadlines.is_empty() {
         dist_core::log::warn!("a call was still enqueued when its group was dropped: {failure}");
     }
     state.host.report(&failure);
     thread::sleep(NOTICE);
-    if !revoke(state, &mut outstanding) {
+    if !revoke(state, deadlines) {
         abort(state);
     }
     state.stopped.store(true, Ordering::Release);
@@ -95,7 +94,7 @@ fn watch(state: &CommState, deadlines: &Deadlines) {
     abort(state);
 }
 
-fn check(state: &CommState, outstanding: &mut Outstanding<'_>) -> Result<()> {
+fn check(state: &CommState, deadlines: &Deadlines) -> Result<()> {
     if let Some(failure) = state.failure.get().cloned().or_else(|| state.host.get()) {
         return Err(failure);
     }
@@ -106,13 +105,13 @@ fn check(state: &CommState, outstanding: &mut Outstanding<'_>) -> Result<()> {
         _ => sys::SUCCESS,
     });
     match status.unwrap_or(sys::IN_PROGRESS) {
-        sys::SUCCESS | sys::IN_PROGRESS => outstanding.check(state),
+        sys::SUCCESS | sys::IN_PROGRESS => deadlines.check(state),
         code => Err(state.explain(code)),
     }
 }
 
 /// Stops the kernels but keeps the communicator, for a shrink. Says whether that worked.
-fn revoke(state: &CommState, outstanding: &mut Outstanding<'_>) -> bool {
+fn revoke(state: &CommState, deadlines: &Deadlines) -> bool {
     let wanted =
         state.keep_for_shrink.load(Ordering::Relaxed) && !state.closing.load(Ordering::Acquire);
     let (Some(revoke), true) = (state.nccl.table.ncclCommRevoke, wanted) else { return false };
@@ -122,7 +121,7 @@ fn revoke(state: &CommState, outstanding: &mut Outstanding<'_>) -> bool {
     // that record, and goes on to use it.
     // SAFETY: it is live, and ours alone.
     let stopped = unsafe { state.status(comm.0) == sys::SUCCESS && succeeds(state, comm.0, revoke(comm.0, sys::REVOKE_DEFAULT)) }
-        && outstanding.drains(PATIENCE)
+        && deadlines.drains(PATIENCE)
         // A caller may have begun to capture just before the failure.
         && state.keep_for_shrink.load(Ordering::Relaxed);
     if stopped {

@@ -24,7 +24,8 @@ pub struct GroupOptions {
     pub address: IpAddr,
     /// The device that a device backend uses.
     pub device: Device,
-    /// Compare each collective on device memory across ranks, over the host backend, first.
+    /// Enqueue a collective on device memory only once the other ranks are known to make the same.
+    /// Otherwise they are compared while the device works.
     pub check_device_calls: bool,
     /// Where to write the flight record on a failure. By default it is not written.
     pub flight_dir: Option<PathBuf>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dist_core::Error;
 
 use super::inquiry::Inquiry;
-use super::message::{Departure, Message, Refusal};
+use super::message::{Departure, Message};
 use super::{Action, Protocol};
 use crate::members::{GroupId, Members};
 
@@ -25,8 +25,6 @@ pub(super) struct Group {
     /// Who watches this rank here, or in a child of this group that it has not joined yet.
     watchers: BTreeSet<(GroupId, usize)>,
     pub(super) inquiry: Option<Inquiry>,
-    /// The latest.
-    refusal: Option<Refusal>,
 }
 
 impl Group {
@@ -68,7 +66,6 @@ impl Protocol {
             watching,
             watchers,
             inquiry,
-            refusal: None,
         };
         self.groups.insert(id, group);
         self.forming.insert(id, parent);
@@ -187,19 +184,6 @@ impl Protocol {
         if departure.is_news() && !std::mem::replace(&mut group.has_passed_on_a_departure, true) {
             self.pass_on(id, &Message::Left { group: id, departure });
         }
-    }
-
-    pub(crate) fn refused(&mut self, id: GroupId, refusal: Refusal) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let is_news = group.refusal.is_none_or(|it| it.call.sequence() < refusal.call.sequence());
-        if is_news && group.members.contains(refusal.peer) {
-            group.refusal = Some(refusal);
-            self.pass_on(id, &Message::Refused { group: id, refusal });
-        }
-    }
-
-    pub(crate) fn refusal(&self, id: GroupId) -> Option<Refusal> {
-        self.groups.get(&id)?.refusal
     }
 
     pub(crate) fn leave(&mut self, id: GroupId, mut departure: Departure) {

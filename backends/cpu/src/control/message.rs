@@ -54,17 +54,6 @@ impl Departure {
     }
 }
 
-/// A collective that was refused on one rank. The others may go on with theirs on a device, where
-/// nothing compares calls.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Refusal {
-    pub(crate) peer: usize,
-    /// The notice that stands in for it on the host.
-    pub(crate) call: Signature,
-    /// How many collectives that rank had enqueued on its device.
-    pub(crate) on_device: u64,
-}
-
 /// What `witness` has found out about `peer`, which is beyond any one group.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Loss {
@@ -121,11 +110,6 @@ pub(crate) enum Message {
     /// The last on a link. The sender has written all that it will, on a stream if it has one.
     Goodbye {
         has_stream: bool,
-    },
-    /// Passed on within a group that has a device.
-    Refused {
-        group: GroupId,
-        refusal: Refusal,
     },
 }
 

@@ -27,7 +27,7 @@ use std::time::Duration;
 use dist_core::Error;
 use groups::{Ending, Group};
 pub(crate) use inquiry::Question;
-pub(crate) use message::{Departure, Member, Message, Refusal, Status};
+pub(crate) use message::{Departure, Member, Message, Status};
 use message::{Loss, LossKind};
 pub(crate) use peers::Cause;
 use peers::{Gone, Lull, Suspect};
@@ -175,7 +175,6 @@ impl Protocol {
             }
             Message::Watch { group, parent } => self.watched(group, parent, from),
             Message::Left { group, departure } => self.departed(group, departure),
-            Message::Refused { group, refusal } => self.refused(group, refusal),
             Message::Failed { group, error } => self.hear_failure(group, error),
             Message::Statuses { group, digest } => self.hear_statuses(group, from, digest, now),
             Message::Lost(losses) if losses.iter().all(|it| is_peer(it.peer.max(it.witness))) => {

@@ -3,7 +3,7 @@
 use dist_core::{Error, ErrorKind};
 
 use super::Protocol;
-use super::message::{Loss, LossKind, Refusal};
+use super::message::{Loss, LossKind};
 use super::peers::Gone;
 use crate::members::GroupId;
 
@@ -66,16 +66,6 @@ impl Protocol {
             };
             self.lost(peer, &format!("exited or dropped the group{when}, and was missed"))
         })
-    }
-
-    /// The error for having enqueued a collective in place of `refusal`.
-    pub(crate) fn overtaken(&self, Refusal { peer, call, on_device }: Refusal) -> Error {
-        let (them, me, number) = (self.global(peer), self.global(self.me()), on_device + 1);
-        let message = format!(
-            "mismatch: the call differs between ranks\n  rank {them}: {call}\n  \
-             rank {me}: collective #{number} on the device"
-        );
-        Error::new(ErrorKind::Mismatch, message).with_peer(them)
     }
 
     fn vanished(&self, peer: usize) -> Error {

@@ -9,7 +9,7 @@ use dist_core::{ErrorKind, Group, GroupOptions, ReduceOp};
 use dist_nccl::cudarc::driver::{CudaSlice, CudaStream, sys};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::{Outcome, machine, overhead, scenarios, streams, suite};
+use crate::{Outcome, machine, mismatch, overhead, scenarios, streams, suite};
 
 /// Time for two ranks to connect.
 const CONNECTING: Duration = Duration::from_secs(5);
@@ -36,6 +36,10 @@ pub(crate) enum Check {
     FailureInFlight,
     /// A split in which one colour fails before it gets to NCCL
     FailedSplit,
+    /// Started calls of two groups are enqueued in the order of the program
+    Started,
+    /// One of three ranks or more sums another dtype
+    Mismatch,
     /// A rank that never makes its call
     Deadline,
     /// A rank that is killed while the others' kernels wait for it
@@ -69,7 +73,7 @@ impl Check {
     /// A sum of two has only one order, and one survivor needs no NCCL.
     pub(crate) fn ranks(self, usual: usize) -> usize {
         match self {
-            Self::Deterministic | Self::Shrink | Self::FailureInFlight => usual.max(3),
+            Self::Deterministic | Self::Shrink | Self::FailureInFlight | Self::Mismatch => usual.max(3),
             // NCCL connects ranks that are opposite each other in its ring in another way.
             Self::FirstMessages | Self::FailedSplit => usual.max(4) / 2 * 2,
             Self::CrossedSends => 2,
@@ -111,6 +115,8 @@ impl Check {
                 note(group, scenarios::failed_colour(group)?);
                 Ok(())
             }
+            Self::Started => mismatch::started(group),
+            Self::Mismatch => mismatch::dtype(group),
             Self::Deadline => deadline(group),
             Self::KilledPeer | Self::Shrink => killed_peer(group),
             Self::Nvml => machine::nvml(group),

@@ -4,6 +4,7 @@
 
 mod checks;
 mod machine;
+mod mismatch;
 mod overhead;
 mod ranks;
 #[path = "../../tests/nccl/scenarios.rs"]

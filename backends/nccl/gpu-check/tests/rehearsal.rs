@@ -50,6 +50,12 @@ fn the_checks_of_streams_and_first_messages_pass() {
 }
 
 #[test]
+fn started_calls_keep_their_order_and_a_mismatch_is_named() {
+    let parts = ["rank 2: all_reduce #2 (i32, sum, count 4096)", "2 passed, 0 failed"];
+    assert_ends(run(Some("3"), &["--only", "started,mismatch"]), 0, &parts);
+}
+
+#[test]
 fn failures_in_a_call_or_a_split_reach_every_rank() {
     let parts = ["did not connect within 1s", "no room for this group", "2 passed, 0 failed"];
     assert_ends(run(Some("3"), &["--only", "failure-in-flight,failed-split"]), 0, &parts);

@@ -63,7 +63,7 @@ fn a_missed_deadline_names_the_call_and_the_rank_and_aborts_nccl() {
     });
     for error in errors {
         assert_eq!((error.kind(), error.peer()), (ErrorKind::Timeout, Some(1)));
-        assert_says(&error, &["within 300ms, waiting for rank 1 during all_reduce #2"]);
+        assert_says(&error, &["300ms", "waiting for rank 1 during all_reduce #2"]);
     }
 }
 
@@ -94,7 +94,7 @@ fn a_hung_kernel_among_many_ranks_says_how_to_find_the_culprit() {
         Ok(wait(group, &bench.stream).unwrap_err())
     });
     for error in errors {
-        assert_says(&error, &["rank 0 did not", "one of ranks 1-2", "DIST_CHECK_DEVICE_CALLS"]);
+        assert_says(&error, &["rank 0 did not", "one of ranks 1-2", "NCCL_DEBUG"]);
     }
 }
 

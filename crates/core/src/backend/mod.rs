@@ -133,6 +133,8 @@ pub struct Connect {
     pub world_failure: FailureWatch,
     /// For a host backend, if the group has a device backend too.
     pub device_tally: Option<Arc<DeviceTally>>,
+    /// Whether the communicator will only compare calls on a device, and so move few bytes.
+    pub only_compares: bool,
     pub(crate) logbook: Option<Arc<Logbook>>,
 }
 
@@ -156,6 +158,7 @@ impl Connect {
             host_failure,
             world_failure,
             device_tally,
+            only_compares: false,
             logbook,
         }
     }
@@ -183,12 +186,14 @@ pub struct Context {
     pub sequence: u64,
     /// How long the batch may wait. It can be `Duration::MAX`, so add it to no `Instant`.
     pub timeout: Duration,
+    /// On a device, a number that no other batch of the group has.
+    pub batch: u64,
 }
 
 impl Context {
     /// A context with these values.
     pub const fn new(sequence: u64, timeout: Duration) -> Self {
-        Self { sequence, timeout }
+        Self { sequence, timeout, batch: 0 }
     }
 }
 
@@ -231,6 +236,19 @@ pub unsafe trait Communicator: Debug + Send + Sync {
     /// stream. No two threads run collectives at once. Sends and receives may run on other
     /// threads meanwhile.
     unsafe fn run(&self, ops: &[Op<'_>], context: Context) -> Result<()>;
+
+    /// For a device: the refusal that [`run`](Self::run) would give for `op`, if that is known.
+    fn admit(&self, op: &Op<'_>) -> Result<()> {
+        let _ = op;
+        Ok(())
+    }
+
+    /// For a device: whether it is sure not to have finished the collective with this `sequence`, or
+    /// else the sends and receives of this `batch`. The group then awaits no comparison of them.
+    fn is_running(&self, call: Context) -> bool {
+        let _ = call;
+        false
+    }
 
     /// Whether a `run` that waits lets those of other threads go on. If so, a started batch of
     /// sends and receives is run in parts, and a later send need not wait for its receives.

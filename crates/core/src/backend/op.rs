@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::RawBuf;
+use super::{RawBuf, Signature};
 use crate::{Call, Envelope, OpKind, ReduceOp};
 
 /// Where a receive says which message it got.
@@ -47,6 +47,9 @@ pub struct Op<'a> {
     pub envelope: Option<EnvelopeSlot>,
     /// Whether such a receive takes a message from any rank, so that `peer` means nothing.
     pub any_peer: bool,
+    /// Set in a collective whose only purpose is to compare a call on a device. [`Signature::of`]
+    /// then gives that call's.
+    pub stands_for: Option<&'a Signature>,
 }
 
 impl Op<'_> {
@@ -65,13 +68,14 @@ impl Op<'_> {
             rows: 1,
             envelope: None,
             any_peer: false,
+            stands_for: None,
         }
     }
 
     /// A barrier that matches only ranks which have refused `count` collectives too, the first of
-    /// them of this `kind`, and after as many collectives `on_device`.
-    pub(crate) fn refusal(kind: OpKind, count: u32, on_device: u64) -> Op<'static> {
-        let detail = on_device << 40 | u64::from(count) << 8 | kind as u64;
+    /// them of this `kind`.
+    pub(crate) fn refusal(kind: OpKind, count: u32) -> Op<'static> {
+        let detail = u64::from(count) << 8 | kind as u64;
         Op { rows: 1 + detail as usize, ..Call::barrier().0 }
     }
 

@@ -19,6 +19,9 @@ impl Signature {
     /// The signature of `op` as its group's collective number `sequence` (0 for send and receive).
     #[inline(always)]
     pub fn of(op: &Op<'_>, sequence: u64) -> Self {
+        if let Some(&Self([head, count, detail])) = op.stands_for {
+            return Self([head | sequence << SEQUENCE_SHIFT, count, detail]);
+        }
         let (count, detail) = match (op.kind, op.input_counts.or(op.output_counts)) {
             // These counts differ from rank to rank, so backends compare them pair by pair.
             (OpKind::AllToAll, Some(_)) => (0, 0),
@@ -122,13 +125,13 @@ impl fmt::Display for Signature {
         };
         if let Some(refused) = self.refused() {
             write!(f, "{refused} #{}, refused for its arguments", self.sequence())?;
-            if let all @ 2.. = (detail >> 8) as u32 {
-                write!(f, " like the next {}", all - 1)?;
-            }
-            return match detail >> 40 {
-                0 => Ok(()),
-                on_device => write!(f, ", after collective #{on_device} on the device"),
+            return match (detail >> 8) as u32 {
+                all @ 2.. => write!(f, " like the next {}", all - 1),
+                _ => Ok(()),
             };
+        }
+        if kind == OpKind::Barrier && detail != 0 {
+            return write!(f, "device call #{} (checksum {:x})", self.sequence(), detail >> 9);
         }
         write!(f, "{kind}")?;
         if kind.is_collective() {

@@ -1,7 +1,7 @@
 //! Counting calls on a device, so that a rank which leaves too early is missed at once.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Op;
 
@@ -15,16 +15,11 @@ pub struct DeviceTally {
     rank: usize,
     /// Sends and receives by peer, and collectives in this rank's own place.
     counts: Box<[AtomicU64]>,
-    pub(crate) enqueued: AtomicU64,
 }
 
 impl DeviceTally {
     pub(crate) fn new(rank: usize, size: usize) -> Self {
-        Self {
-            rank,
-            counts: (0..size).map(|_| AtomicU64::new(0)).collect(),
-            enqueued: AtomicU64::new(0),
-        }
+        Self { rank, counts: (0..size).map(|_| AtomicU64::new(0)).collect() }
     }
 
     /// Counts `ops` with `step` 1, and takes them back with -1.
@@ -34,11 +29,6 @@ impl DeviceTally {
             let place = if op.kind.is_collective() { self.rank } else { op.peer };
             self.counts[place].fetch_add(step as u64, Relaxed);
         }
-    }
-
-    /// How many collectives the device's backend has accepted.
-    pub fn enqueued(&self) -> u64 {
-        self.enqueued.load(Acquire)
     }
 
     /// The counts that are not 0.

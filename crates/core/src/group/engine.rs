@@ -6,16 +6,17 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::device::OnDevice;
 use super::lanes::Lanes;
 use super::rows::{Transposition, has_rows, row_by_row};
 use super::sequence::{Inside, Refusals, Refused, Sequence, Site};
 use super::shrink::Lineage;
 use super::validate::{self, refusal};
 use super::world::World;
-use crate::backend::{Communicator, Context, DeviceTally, Op, SharedMemory};
+use crate::backend::{Communicator, Context, Op, SharedMemory};
 use crate::flight::Recorder;
 use crate::fork::Owner;
-use crate::{Call, Device, Error, ErrorKind, OpKind, Result};
+use crate::{Device, Error, ErrorKind, OpKind, Result};
 
 /// What a call brings along besides its ops.
 #[derive(Clone, Copy)]
@@ -33,8 +34,7 @@ pub(super) struct Engine {
     pub(super) calls: Calls,
     /// `None` once the group has been shrunk.
     pub(super) lineage: Mutex<Option<Lineage>>,
-    pub(super) device_tally: Option<Arc<DeviceTally>>,
-    pub(super) device: Option<Box<dyn Communicator>>,
+    pub(super) device: Option<OnDevice>,
     pub(super) host: Arc<dyn Communicator>,
     /// Last, so that peers see this rank leave before a store hosted here waits for them.
     pub(super) world: Arc<World>,
@@ -81,9 +81,9 @@ impl Engine {
         if op.envelope.is_some() && (device != Device::Host || self.host.progress().is_none()) {
             return Err(self.lacks(device, "receive from any rank, or up to a buffer's length"));
         }
-        match self.device {
+        match &self.device {
             _ if device == Device::Host => Ok(()),
-            Some(_) if device == ours => Ok(()),
+            Some(it) if device == ours => it.communicator.admit(op),
             Some(_) => Err(refusal(format_args!("the buffer is on {device}, the group on {ours}"))),
             None => Err(refusal(format_args!(
                 "the buffer is on {device}, but the group has no device backend; select `nccl`"
@@ -102,13 +102,17 @@ impl Engine {
     /// Notes that `ops` will not run, so that ranks which do run them find out.
     #[cold]
     pub(super) fn refuse(&self, ops: &[Op<'_>], kind: OpKind, site: Site, error: Error) -> Error {
-        let refused = Refused::of(ops).after(&self.calls.on_device);
+        let refused = Refused::of(ops);
         if !refused.is_empty() && self.size() > 1 {
-            let _inside = match self.enter(Device::Host, site) {
-                Ok(inside) => inside,
-                Err(failure) => return failure,
-            };
-            if self.calls.refusals.add(refused) {
+            let device = self.device.as_ref().filter(|_| ops[0].input.device != Device::Host);
+            let _inside =
+                match self.enter(device.map_or(Device::Host, |_| ops[0].input.device), site) {
+                    Ok(inside) => inside,
+                    Err(failure) => return failure,
+                };
+            if let Some(device) = device {
+                self.compare_refusal(device, ops);
+            } else if self.calls.refusals.add(refused) {
                 self.start_marker(refused.notice(), Caller { timeout: Duration::MAX, site });
             }
         }
@@ -153,7 +157,9 @@ impl Engine {
         if !op.kind.is_collective() {
             return Ok((None, Refused::default()));
         }
-        Ok((Some(self.enter(op.input.device, site)?), self.calls.refusals.take()))
+        let inside = self.enter(op.input.device, site)?;
+        let is_on_host = op.input.device == Device::Host;
+        Ok((Some(inside), if is_on_host { self.calls.refusals.take() } else { Refused::default() }))
     }
 
     /// Whether `op` is a send that could be done there and then.
@@ -241,7 +247,7 @@ impl Engine {
                 false => self.submit(ops, caller),
             }
         };
-        outcome.map_err(|error| self.not_run(ops, caller.site, error))
+        outcome.map_err(|error| self.not_run(ops, error))
     }
 
     #[inline]
@@ -254,57 +260,33 @@ impl Engine {
 
     #[cold]
     fn run_marker(&self, refused: Refused, next: &[Op<'_>], caller: Caller) -> Result<()> {
-        let outcome = match next[0].input.device {
-            // SAFETY: a marker has no buffers, and it is this thread's turn.
-            Device::Host => unsafe { self.submit(&[refused.marker()], caller) }
-                .inspect_err(|_| _ = self.calls.host_refusals.add(refused)),
-            _ => self.run_beside_device(Call(refused.marker()), caller),
-        };
-        outcome.map_err(|error| self.not_run(next, caller.site, error))
-    }
-
-    /// Runs a collective of our own on the host, from within one on the device.
-    pub(super) fn run_beside_device(&self, call: Call<'_>, caller: Caller) -> Result<()> {
-        // SAFETY: the call borrows its buffers.
-        unsafe { self.run_one(&call.0, caller) }
+        // SAFETY: a marker has no buffers, and it is this thread's turn.
+        unsafe { self.submit(&[refused.marker()], caller) }.map_err(|error| {
+            self.calls.host_refusals.add(refused);
+            self.not_run(next, error)
+        })
     }
 
     /// # Safety
     /// As for [`execute`](Self::execute).
     #[inline(always)]
     unsafe fn submit(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
-        let is_collective = ops[0].kind.is_collective();
-        let (communicator, numbers, tally) = match &self.device {
-            Some(device) if ops[0].input.device != Device::Host => {
-                if self.world.options.check_device_calls && is_collective {
-                    self.compare_across_ranks(ops, caller)?;
-                }
-                (&**device, &self.calls.on_device, self.device_tally.as_deref())
-            }
-            _ => (&*self.host, &self.calls.on_host, None),
-        };
+        if let Some(device) = self.device.as_ref().filter(|_| ops[0].input.device != Device::Host) {
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { self.enqueue(device, ops, caller) };
+        }
+        let (is_collective, numbers) = (ops[0].kind.is_collective(), &self.calls.on_host);
         let sequence = if is_collective { numbers.next() } else { 0 };
         let entries = self.recorder.begin(ops, sequence, caller.site);
-        // Counted first, since even enqueuing can wait for a peer.
-        tally.inspect(|tally| tally.add(ops, 1));
         // SAFETY: the ops are checked, and the caller vouches for their memory and their turn.
-        let outcome = unsafe { communicator.run(ops, Context::new(sequence, caller.timeout)) };
+        let outcome = unsafe { self.host.run(ops, Context::new(sequence, caller.timeout)) };
         self.recorder.end(entries, outcome.as_ref().err());
         match outcome {
-            Ok(()) if is_collective => {
-                numbers.advance(ops.len());
-                tally.inspect(|tally| tally.enqueued.store(numbers.next() - 1, Ordering::Release));
+            Ok(()) if is_collective => numbers.advance(ops.len()),
+            Err(error) if !error.is_refusal() => {
+                return Err(self.failed(ops[0].kind, sequence, error));
             }
-            Ok(()) => {}
-            Err(error) => {
-                tally.inspect(|tally| tally.add(ops, -1));
-                let is_refusal = error.is_refusal();
-                return Err(if is_refusal {
-                    error
-                } else {
-                    self.failed(ops[0].kind, sequence, error)
-                });
-            }
+            outcome => return outcome,
         }
         Ok(())
     }
@@ -342,14 +324,11 @@ impl Engine {
 
     /// Notes it if `error` is a backend's refusal of `ops`.
     #[cold]
-    fn not_run(&self, ops: &[Op<'_>], site: Site, error: Error) -> Error {
+    fn not_run(&self, ops: &[Op<'_>], error: Error) -> Error {
         if self.calls.is_aborted.load(Ordering::Acquire) || !error.is_refusal() {
             return error;
         }
-        if ops[0].input.device != Device::Host {
-            return self.refuse(ops, ops[0].kind, site, error);
-        }
-        if self.size() > 1 {
+        if self.size() > 1 && ops[0].input.device == Device::Host {
             self.calls.host_refusals.add(Refused::of(ops));
         }
         self.refused(ops[0].kind, error)
@@ -403,5 +382,8 @@ impl Drop for Engine {
             return std::mem::forget((self.host.clone(), self.device.take(), self.world.clone()));
         }
         self.failure();
+        if let Some(device) = self.device.take() {
+            device.close(self.world.options.timeout);
+        }
     }
 }

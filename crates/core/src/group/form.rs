@@ -4,11 +4,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::Group;
+use super::comparisons::Comparisons;
+use super::device::OnDevice;
 use super::engine::{Calls, Engine};
 use super::rendezvous;
 use super::shrink::Lineage;
 use super::solo::Solo;
 use super::world::World;
+use crate::auth::digest;
 use crate::backend::{
     Backend, Backends, Communicator, Connect, Derivation, DeviceTally, FailureWatch,
 };
@@ -106,23 +109,15 @@ impl Founding<'_> {
         &self,
         host: Box<dyn Communicator>,
         recorder: Arc<Recorder>,
-        mut request: Connect,
+        request: Connect,
         world: Arc<World>,
         timeout: Duration,
     ) -> Result<Group> {
         let host: Arc<dyn Communicator> = host.into();
         world.logbook.adopt(&recorder);
         let device = world.backends.device.as_deref().map(|backend| {
-            let prefix = format!("{}/device", recorder.id);
-            request.store = Arc::new(PrefixStore::new(prefix, self.store.clone()));
-            request.host_failure = watch_over(&host);
-            if matches!(self.origin, Some((_, Derivation::Shrink { .. }))) {
-                // The survivors are all here by now, but NCCL can take minutes to connect them.
-                request.options.timeout = world.options.timeout;
-            }
-            let parent = self.origin.and_then(|(parent, _)| parent.device.as_deref());
-            self.open(backend, parent, &request).map_err(|error| {
-                let error = self.explain(rendezvous::trace(error, &request.host_failure));
+            self.connect_device(backend, &host, &recorder.id, request, &world).map_err(|error| {
+                let error = self.explain(rendezvous::trace(error, &watch_over(&host, None)));
                 host.abort(&error);
                 error
             })
@@ -135,13 +130,49 @@ impl Founding<'_> {
             lineage: Mutex::new(Some(Lineage { ancestor: recorder.id.clone(), round: 0 })),
             recorder,
             calls: Calls::default(),
-            device_tally: request.device_tally,
             device,
             host,
             world,
         });
         engine.world.engines.add(&engine);
         Ok(Group { engine, timeout })
+    }
+
+    fn connect_device(
+        &self,
+        backend: &dyn Backend,
+        host: &Arc<dyn Communicator>,
+        id: &str,
+        mut request: Connect,
+        world: &World,
+    ) -> Result<OnDevice> {
+        let store = |side| Arc::new(PrefixStore::new(format!("{id}/{side}"), self.store.clone()));
+        let mut comparisons = None;
+        if self.members.len() > 1 {
+            let excuse = request.world_failure.clone();
+            let request = Connect {
+                store: store("comparisons"),
+                host_failure: watch_over(host, None),
+                world_failure: FailureWatch::new(move || excuse.get()),
+                device_tally: None,
+                only_compares: true,
+                ..request.clone()
+            };
+            let (id, all) =
+                (u128::from_le_bytes(digest(id)) as u64, Vec::from_iter(0..self.members.len()));
+            let derived = host.subgroup(id, &all, &request)?;
+            let communicator = derived.map_or_else(|| world.backends.host.connect(&request), Ok)?;
+            comparisons = Some(Arc::new(Comparisons::new(communicator, &request)));
+        }
+        request.store = store("device");
+        request.host_failure = watch_over(host, comparisons.as_ref());
+        if matches!(self.origin, Some((_, Derivation::Shrink { .. }))) {
+            // The survivors are all here by now, but NCCL can take minutes to connect them.
+            request.options.timeout = world.options.timeout;
+        }
+        let parent = self.origin.and_then(|(parent, _)| parent.device.as_ref());
+        let communicator = self.open(backend, parent.map(|it| &*it.communicator), &request)?;
+        Ok(OnDevice::new(communicator, comparisons, request.device_tally))
     }
 
     /// Connects the members as a new world, which knows nothing of any earlier failure.
@@ -215,8 +246,16 @@ impl Group {
     }
 }
 
-fn watch_over(host: &Arc<dyn Communicator>) -> FailureWatch {
-    let (asked, told) = (Arc::downgrade(host), Arc::downgrade(host));
-    FailureWatch::new(move || asked.upgrade()?.failure())
-        .with_report(move |cause| told.upgrade().iter().for_each(|host| host.abort(cause)))
+/// A watch for the failure of either host communicator of a group, which reports to both.
+fn watch_over(
+    host: &Arc<dyn Communicator>,
+    comparisons: Option<&Arc<Comparisons>>,
+) -> FailureWatch {
+    let asked = (Arc::downgrade(host), comparisons.map(Arc::downgrade).unwrap_or_default());
+    let told = asked.clone();
+    FailureWatch::new(move || asked.0.upgrade()?.failure().or_else(|| asked.1.upgrade()?.failure()))
+        .with_report(move |cause| {
+            told.0.upgrade().inspect(|host| host.abort(cause));
+            told.1.upgrade().inspect(|comparisons| comparisons.abort(cause));
+        })
 }

@@ -2,18 +2,19 @@
 //!
 //! Collectives share one lane; sends and receives have one for each peer and tag. A call runs
 //! when it is at the front of all its lanes, so a receive that waits holds up nothing else.
+#![allow(unsafe_code)]
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::backend::Op;
+use crate::backend::{Completion, Op};
 use crate::fork::lock;
 use crate::{Error, ErrorKind, OpKind, Result};
 
 /// Started sends, receives and batches of them. Collectives take no more threads, so have no limit.
-const MOST_PENDING: usize = 1024;
+pub(super) const MOST_PENDING: usize = 1024;
 const WORKER_LINGER: Duration = Duration::from_secs(1);
 /// A batch up to this long gets a thread for each lane, and a longer one for each direction.
 const MOST_PARTS: usize = 64;
@@ -22,14 +23,14 @@ type Lane = Option<(OpKind, usize, u32)>;
 
 /// Takes the time that the call has left, or `None` if its turn did not come in time. It returns
 /// what to do once its place has been given up.
-pub(super) type Job = Box<dyn FnOnce(Option<Duration>) -> Box<dyn FnOnce()> + Send>;
+type Job = Box<dyn FnOnce(Option<Duration>) -> Box<dyn FnOnce()> + Send>;
 
 fn lane(op: &Op<'_>) -> Lane {
     (!op.kind.is_collective()).then_some((op.kind, op.peer, op.tag))
 }
 
 /// The parts of a batch that can end apart, so that a later call waits for no more than it must.
-pub(super) fn parts<'a>(ops: &[Op<'a>]) -> Vec<Vec<Op<'a>>> {
+fn parts<'a>(ops: &[Op<'a>]) -> Vec<Vec<Op<'a>>> {
     let mut parts = HashMap::<_, Vec<_>>::new();
     for op in ops {
         let key = lane(op).map(|it| if ops.len() <= MOST_PARTS { it } else { (it.0, 0, 0) });
@@ -145,8 +146,36 @@ impl Lanes {
         Turn { lanes: self, id, time_left }
     }
 
+    /// Has threads `run` the ops in their turn: in parts, if the backend `overlaps` calls.
+    ///
+    /// # Safety
+    /// What `ops` point to stays valid until `completion` is finished.
+    pub(super) unsafe fn queue(
+        self: &Arc<Self>,
+        ops: &[Op<'_>],
+        overlaps: bool,
+        timeout: Duration,
+        completion: Completion,
+        run: impl Fn(&[Op<'_>], Option<Duration>) -> Result<()> + Clone + Send + 'static,
+    ) -> Result<()> {
+        // SAFETY: only the lifetime changes, and the caller keeps the borrows alive.
+        let ops = unsafe { std::mem::transmute::<&[Op<'_>], &[Op<'static>]>(ops) };
+        // The last part to let go of it ends the call.
+        let completion = Arc::new(Mutex::new(completion));
+        let job = |ops: Vec<Op<'static>>| -> Job {
+            let (run, completion) = (run.clone(), completion.clone());
+            Box::new(move |time_left| {
+                let outcome = run(&ops, time_left);
+                // Let go first: once the caller's wait returns, dropping its group must close it.
+                drop(run);
+                Box::new(move || lock(&completion).note(outcome))
+            })
+        };
+        self.start(if overlaps { parts(ops) } else { vec![ops.to_vec()] }, timeout, job)
+    }
+
     /// Queues a job for each of `parts`, or none.
-    pub(super) fn start<'a>(
+    fn start<'a>(
         self: &Arc<Self>,
         parts: Vec<Vec<Op<'a>>>,
         timeout: Duration,

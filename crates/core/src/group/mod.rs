@@ -2,7 +2,8 @@
 
 mod blocking;
 mod coalesce;
-mod device_check;
+mod comparisons;
+mod device;
 mod engine;
 mod form;
 mod lanes;
@@ -185,7 +186,8 @@ impl Group {
     /// This rank's totals in this group.
     pub fn stats(&self) -> Stats {
         let Engine { recorder, host, device, .. } = &*self.engine;
-        let waited = host.waited() + device.as_ref().map_or(Duration::ZERO, |it| it.waited());
+        let waited =
+            host.waited() + device.as_ref().map_or(Duration::ZERO, |it| it.communicator.waited());
         Stats { calls: recorder.calls(), bytes: recorder.bytes(), waited }
     }
 

@@ -55,8 +55,7 @@ impl Drop for Inside<'_> {
     }
 }
 
-/// A run of refused collectives: from bit 40, how many ran on the device before; from bit 8, their
-/// count; and the kind of the first.
+/// A run of refused collectives: from bit 8 their count, and the kind of the first.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Refused(u64);
 
@@ -66,19 +65,9 @@ impl Refused {
         collectives.map(|op| Self(1 << 8 | op.kind as u64)).fold(Self(0), Self::then)
     }
 
-    /// The marker runs on the host, whose numbers do not say where among the device's these were.
-    pub(super) fn after(self, on_device: &Sequence) -> Self {
-        Self(if self.is_empty() { 0 } else { self.0 | on_device.begun.load(Relaxed) << 40 })
-    }
-
     #[inline]
     pub(super) fn then(self, later: Self) -> Self {
-        let place = if self.0 >> 40 == 0 { later.0 >> 40 << 40 } else { 0 };
-        if self.is_empty() {
-            later
-        } else {
-            Self(self.0.wrapping_add(later.0 & 0xff_ffff_ff00) | place)
-        }
+        if self.is_empty() { later } else { Self(self.0.wrapping_add(later.0 & !0xff)) }
     }
 
     #[inline]
@@ -91,12 +80,12 @@ impl Refused {
     }
 
     pub(super) fn marker(self) -> Op<'static> {
-        Op::refusal(self.kind(), (self.0 >> 8) as u32, self.0 >> 40)
+        Op::refusal(self.kind(), (self.0 >> 8) as u32)
     }
 
     /// The marker that tells the others at once, where that takes no waiting.
     pub(super) fn notice(self) -> Op<'static> {
-        Op::refusal(self.kind(), 0, 0)
+        Op::refusal(self.kind(), 0)
     }
 }
 

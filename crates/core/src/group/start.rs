@@ -1,16 +1,14 @@
 //! Starting a call: in the backend if that can, and otherwise on a thread.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
 use super::engine::{Caller, Engine};
-use super::lanes::{self, Job};
 use super::rows::{Transposition, has_rows};
 use super::sequence::Refused;
 use super::work::Work;
 use crate::backend::{Completion, Context, Op, Posted, Progress, Request, contain};
-use crate::fork::lock;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
 
 impl Engine {
@@ -123,24 +121,16 @@ impl Engine {
         caller: Caller,
         completion: Completion,
     ) -> Result<()> {
-        // SAFETY: only the lifetime changes, and the caller keeps the borrows alive.
-        let ops = unsafe { std::mem::transmute::<&[Op<'_>], &[Op<'static>]>(ops) };
-        // The last part to let go of it ends the call.
-        let completion = Arc::new(Mutex::new(completion));
-        let job = |ops: Vec<Op<'static>>| -> Job {
-            let (engine, completion) = (self.clone(), completion.clone());
-            Box::new(move |time_left| {
-                // SAFETY: the ops were checked, and the caller keeps their buffers alive.
-                let run = || unsafe { engine.execute_in_turn(&ops, refused, caller, time_left) };
-                let outcome = contain(run).unwrap_or_else(|| {
-                    Err(engine.poison(Error::new(ErrorKind::Backend, "the backend panicked")))
-                });
-                // Let go first: once the caller's wait returns, dropping its group must close it.
-                drop(engine);
-                Box::new(move || lock(&completion).note(outcome))
+        let engine = self.clone();
+        let run = move |ops: &[Op<'_>], time_left| {
+            // SAFETY: the ops were checked, and the caller keeps their buffers alive.
+            let run = || unsafe { engine.execute_in_turn(ops, refused, caller, time_left) };
+            contain(run).unwrap_or_else(|| {
+                Err(engine.poison(Error::new(ErrorKind::Backend, "the backend panicked")))
             })
         };
-        let parts = if self.host.overlaps_calls() { lanes::parts(ops) } else { vec![ops.to_vec()] };
-        self.calls.lanes.start(parts, caller.timeout, job)
+        let overlaps = self.host.overlaps_calls();
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.calls.lanes.queue(ops, overlaps, caller.timeout, completion, run) }
     }
 }
