@@ -172,6 +172,10 @@ impl<'a> Calls<'a> {
     pub(crate) unsafe fn add(&mut self, op: &Op<'_>) {
         // SAFETY: the caller's promise.
         unsafe {
+            if !op.kind.is_collective() {
+                // Even if it is empty: were the peer's not, it would wait here before it is compared.
+                self.connect(op.peer, op.input);
+            }
             match op.kind {
                 OpKind::AllGather if op.output_counts.is_some() => self.by_messages(op),
                 OpKind::Gather | OpKind::Scatter | OpKind::AllToAll => self.by_messages(op),

@@ -10,8 +10,8 @@ use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind, Result};
 
 use crate::cuda::Gpu;
-use crate::deterministic::{Resources, Staging};
 use crate::deadlines::Deadlines;
+use crate::deterministic::{Resources, Staging};
 use crate::launch::Launch;
 use crate::library::Nccl;
 use crate::order::Order;
@@ -128,9 +128,8 @@ unsafe fn launch_in_order(
 /// The empty messages that connect two ranks would become part of the graph. If the peer's were
 /// in another graph, a replay would take them for data.
 fn admit_to_capture(ops: &[Op<'_>], connected: &[Cell<bool>], state: &CommState) -> Result<()> {
-    let is_message =
-        |op: &&Op<'_>| !op.kind.is_collective() && op.input.count + op.output.count > 0;
-    let Some(first) = ops.iter().filter(is_message).find(|op| !connected[op.peer].get()) else {
+    let is_first = |op: &&Op<'_>| !op.kind.is_collective() && !connected[op.peer].get();
+    let Some(first) = ops.iter().find(is_first) else {
         return Ok(());
     };
     let message = format!(

@@ -166,7 +166,12 @@ impl CommState {
 
     /// [`overdue`](Self::overdue) for a call. If a rank never made it, its comparison names that rank.
     #[cold]
-    pub(crate) fn overdue_call(&self, doing: &str, timeout: Duration, peer: Option<usize>) -> Error {
+    pub(crate) fn overdue_call(
+        &self,
+        doing: &str,
+        timeout: Duration,
+        peer: Option<usize>,
+    ) -> Error {
         let is_known = peer.is_some() || self.size() == 2;
         poll(if is_known { Duration::ZERO } else { INQUIRY_PATIENCE }, || self.host.get())
             .unwrap_or_else(|| self.overdue(doing, timeout, peer))

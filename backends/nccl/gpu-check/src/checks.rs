@@ -73,7 +73,9 @@ impl Check {
     /// A sum of two has only one order, and one survivor needs no NCCL.
     pub(crate) fn ranks(self, usual: usize) -> usize {
         match self {
-            Self::Deterministic | Self::Shrink | Self::FailureInFlight | Self::Mismatch => usual.max(3),
+            Self::Deterministic | Self::Shrink | Self::FailureInFlight | Self::Mismatch => {
+                usual.max(3)
+            }
             // NCCL connects ranks that are opposite each other in its ring in another way.
             Self::FirstMessages | Self::FailedSplit => usual.max(4) / 2 * 2,
             Self::CrossedSends => 2,
