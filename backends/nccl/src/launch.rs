@@ -19,8 +19,8 @@ use crate::sys::{self, Stream};
 /// How long a call that failed waits for the watchdog to stop NCCL.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
-const FIRST_MESSAGES: &str = "a call waits for every rank that it exchanges a first message with; \
-                              if one of them needs the batch's other messages before it can come, \
+const FIRST_MESSAGES: &str = "a call waits for each rank that it exchanges a first message with; if \
+                              that rank needs the batch's other messages before it can come, \
                               connect all ranks beforehand with one `all_to_all`";
 
 /// Where one call goes.
@@ -52,8 +52,10 @@ impl Launch<'_> {
         })?;
         let overdue = || match &new_peers[..] {
             [] => state.overdue_call("enqueue the call", timeout, None),
-            &[peer] => state.overdue("connect", timeout, Some(peer)),
-            _ => state.overdue_among("connect", timeout, new_peers.iter().copied(), FIRST_MESSAGES),
+            peers => {
+                let advice = (state.size() > 2).then_some(FIRST_MESSAGES);
+                state.overdue_among("connect", timeout, peers, advice)
+            }
         };
         match code {
             sys::SUCCESS => Ok(()),

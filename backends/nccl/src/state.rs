@@ -154,14 +154,10 @@ impl CommState {
     /// The error for a missed deadline. `peer` is the one rank that was waited for, if known.
     #[cold]
     pub(crate) fn overdue(&self, doing: &str, timeout: Duration, peer: Option<usize>) -> Error {
-        match peer.or((self.size() == 2).then(|| 1 - self.rank)).map(|peer| self.members[peer]) {
-            Some(peer) => self.timed_out(doing, timeout, &format!("rank {peer}")).with_peer(peer),
-            None => {
-                let others = (0..self.size()).filter(|&rank| rank != self.rank);
-                let advice = "NCCL cannot tell which; NCCL_DEBUG=INFO and the hosts' logs may";
-                self.overdue_among(doing, timeout, others, advice)
-            }
-        }
+        let others = || (0..self.size()).filter(|&rank| rank != self.rank).collect();
+        let peers = peer.map_or_else(others, |peer| vec![peer]);
+        let advice = "NCCL cannot tell which; NCCL_DEBUG=INFO and the hosts' logs may";
+        self.overdue_among(doing, timeout, &peers, (peers.len() > 1).then_some(advice))
     }
 
     /// [`overdue`](Self::overdue) for a call. If a rank never made it, its comparison names that rank.
@@ -177,22 +173,24 @@ impl CommState {
             .unwrap_or_else(|| self.overdue(doing, timeout, peer))
     }
 
-    /// The error for a missed deadline, if any of `peers` can be at fault.
+    /// The error for a missed deadline, for which one of `peers` is at fault.
     pub(crate) fn overdue_among(
         &self,
         doing: &str,
         timeout: Duration,
-        peers: impl Iterator<Item = usize>,
-        advice: &str,
+        peers: &[usize],
+        advice: Option<&str>,
     ) -> Error {
-        let peers = name_ranks(peers.map(|peer| self.members[peer]));
-        self.timed_out(doing, timeout, &format!("one of {peers}\n  {advice}"))
-    }
-
-    fn timed_out(&self, doing: &str, timeout: Duration, whom: &str) -> Error {
-        let me = self.members[self.rank];
-        let message =
-            format!("NCCL on rank {me} did not {doing} within {timeout:?}, waiting for {whom}");
-        Error::new(ErrorKind::Timeout, message)
+        let (me, names) = (self.members[self.rank], peers.iter().map(|&peer| self.members[peer]));
+        let message = format!(
+            "NCCL on rank {me} did not {doing} within {timeout:?}, waiting for {}{}{}",
+            if peers.len() > 1 { "one of " } else { "" },
+            name_ranks(names),
+            advice.map_or(String::new(), |advice| format!("\n  {advice}"))
+        );
+        match (peers, Error::new(ErrorKind::Timeout, message)) {
+            (&[peer], error) => error.with_peer(self.members[peer]),
+            (_, error) => error,
+        }
     }
 }

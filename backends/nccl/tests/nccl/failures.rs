@@ -36,6 +36,8 @@ fn an_error_in_the_background_reaches_every_rank_in_nccls_words_and_frees_their_
 fn a_call_that_nccl_rejects_ends_the_group() {
     let errors = ranks(2).run(|group| {
         let mut bench = Bench::new(group)?;
+        // A rank that is still connecting would meet the failure there.
+        let _ = group.barrier();
         if group.rank() == 0 {
             bench.gpu.inject("calls are rejected");
         }
@@ -196,6 +198,8 @@ fn a_peer_that_leaves_in_good_order_is_missed_only_by_a_call_that_needs_it() {
 fn a_crashed_kernel_becomes_every_ranks_error() {
     let errors = ranks(2).run(|group| {
         let mut bench = Bench::new(group)?;
+        // A rank that is still connecting would meet the failure there.
+        let _ = group.barrier();
         if group.rank() == 0 {
             bench.gpu.inject("a kernel crashed");
             bench.enqueue_sum(group)?;

@@ -68,7 +68,10 @@ fn the_child_of_a_split_that_fails_is_freed() {
 fn a_group_that_fails_with_a_call_in_flight_is_aborted_and_its_parent_goes_on() {
     ranks(3).run(|world| {
         let error = failure_in_flight(world, SHORT)?;
-        assert_says(&error, &["rank 0 did not connect within 300ms, waiting for rank 1"]);
+        assert_says(
+            &error,
+            &["rank 0 did not connect within 300ms, waiting for rank 1", "all_to_all"],
+        );
         Ok(())
     });
 }
@@ -78,6 +81,7 @@ fn a_rank_whose_last_call_did_not_settle_does_not_revoke_and_all_connect_afresh(
     for fault in ["enqueuing hangs", "launching fails"] {
         ranks(3).run(move |world| {
             let mut bench = Bench::new(world)?;
+            let _ = world.barrier();
             if world.rank() == 0 {
                 bench.gpu.inject(fault);
                 bench.enqueue_sum(&world.with_timeout(SHORT)).unwrap_err();
