@@ -7,7 +7,7 @@ use dist_nccl::cudarc::driver::sys;
 
 use crate::Outcome;
 use crate::checks::{Sum, note, require};
-use crate::suite::delay;
+use crate::scenarios::delay;
 
 const DELAY: Duration = Duration::from_millis(300);
 

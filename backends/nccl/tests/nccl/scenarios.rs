@@ -1,6 +1,7 @@
 //! Programs that NCCL makes hard, and that need no injected fault. `gpu-check` includes this file too.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,9 +11,20 @@ use dist_core::{
 };
 use dist_cpu::CpuBackend;
 use dist_nccl::cudarc::driver::CudaStream;
+use dist_nccl::cudarc::driver::result::stream::launch_host_function;
 use dist_nccl::{input, output, wait};
 
 use crate::suite::{cuda, stream_for};
+
+/// Holds `stream` up, as a long kernel would.
+pub(crate) fn delay(stream: &CudaStream, time: Duration) -> Result<()> {
+    extern "C" fn sleep(millis: *mut c_void) {
+        std::thread::sleep(Duration::from_millis(millis.addr() as u64));
+    }
+    let millis = std::ptr::without_provenance_mut(time.as_millis() as usize);
+    // SAFETY: the stream is borrowed, and the function makes no CUDA call.
+    cuda(unsafe { launch_host_function(stream.cu_stream(), sleep, millis) })
+}
 
 /// Each two ranks exchange their first messages: one in a batch, the other call by call.
 pub(crate) fn one_sided_batches(group: &Group) -> Result<()> {

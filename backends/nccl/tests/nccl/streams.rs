@@ -4,8 +4,8 @@ use dist_core::{Group, Result};
 use dist_nccl::{input, output};
 
 use crate::rig::{Bench, SHORT, ranks};
-use crate::scenarios::one_sided_batches;
-use crate::suite::{cuda, delay};
+use crate::scenarios::{delay, one_sided_batches};
+use crate::suite::cuda;
 
 fn on_this_threads_stream(group: &Group) -> Result<Bench> {
     let bench = Bench::without_events(group)?;

@@ -1,14 +1,11 @@
 //! The conformance suite on CUDA memory. `gpu-check` includes this file too.
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use dist_core::backend::RawBuf;
 use dist_core::{Buf, BufMut, DType, Device, Error, ErrorKind, Group, Result};
-use dist_nccl::cudarc::driver::result::stream::launch_host_function;
 use dist_nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError};
 use dist_test::conformance::{Buffer, Promise, Suite, Summary};
 
@@ -20,16 +17,6 @@ pub(crate) fn cuda<T>(result: Result<T, DriverError>) -> Result<T> {
 pub(crate) fn stream_for(group: &Group) -> Result<Arc<CudaStream>> {
     let Device::Cuda(ordinal) = group.options().device else { panic!("{group:?} has no GPU") };
     cuda(CudaContext::new(ordinal as usize).and_then(|context| context.new_stream()))
-}
-
-/// Holds `stream` up, as a long kernel would.
-pub(crate) fn delay(stream: &CudaStream, time: Duration) -> Result<()> {
-    extern "C" fn sleep(millis: *mut c_void) {
-        std::thread::sleep(Duration::from_millis(millis.addr() as u64));
-    }
-    let millis = std::ptr::without_provenance_mut(time.as_millis() as usize);
-    // SAFETY: the stream is borrowed, and the function makes no CUDA call.
-    cuda(unsafe { launch_host_function(stream.cu_stream(), sleep, millis) })
 }
 
 /// The suite, less what docs/nccl.md says that the backend does not promise.
