@@ -330,7 +330,8 @@ fn ranks_that_refuse_different_collectives_get_no_sum() {
             let (mut bench, mut be_refused) = (Bench::new(group)?, refused_call(group, by_nccl)?);
             bench.sum(group)?;
             if group.rank() == 0 {
-                bench.enqueue_sum(group)?;
+                // Its comparison can fail before it is enqueued.
+                let _ = bench.enqueue_sum(group);
             }
             be_refused();
             let error = bench.sum(&group.with_timeout(10 * SHORT)).unwrap_err();
