@@ -13,6 +13,8 @@ use super::hosts::{ADDRESSES, Hosts, INTERFACE};
 /// Keeps large buffers on the heap, in huge pages. Every contender gets it.
 const MALLOC: &str =
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000:glibc.malloc.hugetlb=1";
+/// Keeps glibc from copying with `rep movsb`, which some addresses make very slow on Zen 3.
+const VECTOR_COPIES: &str = "glibc.cpu.x86_rep_movsb_threshold=4000000000";
 const UCX: &str =
     "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=self,sm";
 const TCP: &str = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo";
@@ -212,7 +214,24 @@ impl Peer {
         cores: usize,
         hosts: Option<&Hosts>,
     ) -> Vec<Contender> {
-        let (Case { ranks, transport, ops, .. }, is_crowded) = (*case, case.ranks > cores);
+        let is_crowded = case.ranks > cores;
+        let mut all = self.configurations(case, is_crowded, hosts);
+        if case.transport == Transport::Shm && !is_crowded && !matches!(self.kind, Kind::Gloo) {
+            let tuned = format!("env GLIBC_TUNABLES={MALLOC}:{VECTOR_COPIES}");
+            all.extend(self.configurations(case, is_crowded, hosts).into_iter().map(|it| {
+                Contender { name: format!("{} vector-copies", it.name), ..it }.under(&tuned)
+            }));
+        }
+        all
+    }
+
+    fn configurations(
+        &self,
+        case: &Case<'_>,
+        is_crowded: bool,
+        hosts: Option<&Hosts>,
+    ) -> Vec<Contender> {
+        let Case { ranks, transport, ops, .. } = *case;
         let entry = |flags: &str| self.entry("", flags, ops);
         match self.kind {
             Kind::OpenMpi { major } => self.open_mpi(major, case, is_crowded, hosts),
