@@ -34,6 +34,7 @@ pub(crate) struct Group {
     subscribers: Mutex<Vec<Weak<Waker>>>,
     world_failure: FailureWatch,
     device_tally: Option<Arc<DeviceTally>>,
+    pub(crate) only_compares: bool,
 }
 
 impl Group {
@@ -59,6 +60,7 @@ impl Group {
             subscribers,
             world_failure: request.world_failure.clone(),
             device_tally: request.device_tally.clone(),
+            only_compares: request.only_compares,
         });
         endpoint.act(|state| state.join(&group, parent));
         group

@@ -52,7 +52,7 @@ fn gone() -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-fn threads() -> Threads {
+pub(crate) fn threads() -> Threads {
     THREADS.get().copied().unwrap_or(Threads::OneAtATime)
 }
 

@@ -7,7 +7,7 @@ use dist_core::backend::{Communicator, Context, Op};
 use dist_core::fork::lock;
 use dist_core::{Device, Error, ErrorKind, Result};
 
-use crate::calls::check_thread;
+use crate::calls::{Threads, check_thread, threads};
 use crate::collectives::{self, Staging};
 use crate::group::{Deadline, GroupState};
 use crate::messages::{self, MessageState};
@@ -52,6 +52,10 @@ unsafe impl Communicator for MpiCommunicator {
         check_thread()?;
         // SAFETY: the caller's promise.
         unsafe { self.run_checked(ops, context) }.map_err(|error| self.group.fail(error))
+    }
+
+    fn allows_background_calls(&self) -> bool {
+        threads() == Threads::Any
     }
 
     fn abort(&self, cause: &Error) {

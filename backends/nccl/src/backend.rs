@@ -89,8 +89,8 @@ unsafe impl Communicator for NcclCommunicator {
         admit(op)
     }
 
-    fn is_running(&self, call: Context) -> bool {
-        self.state().gpu.enter().is_ok_and(|_entered| self.deadlines().is_running(call))
+    fn running(&self) -> Vec<Context> {
+        self.state().gpu.enter().map(|_entered| self.deadlines().running()).unwrap_or_default()
     }
 
     fn abort(&self, cause: &Error) {

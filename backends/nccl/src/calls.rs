@@ -1,8 +1,7 @@
 //! Our operations as NCCL calls.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ops::Range;
 
 use dist_core::backend::{Op, RawBuf};
@@ -87,33 +86,44 @@ pub(crate) struct Calls<'a> {
     /// In place of the buffers' own.
     stream: Stream,
     rank: usize,
-    connected: &'a [Cell<bool>],
-    new_peers: Vec<usize>,
+    size: usize,
+    /// If set, no call is made, and the peers of the messages are told to this.
+    survey: Option<&'a mut dyn FnMut(usize)>,
     error: Option<Code>,
 }
 
 impl<'a> Calls<'a> {
-    /// Runs `body` in one NCCL group. Returns what NCCL said, and the ranks that it connects to.
+    /// Runs `body` in one NCCL group, and returns what NCCL said.
     ///
     /// # Safety
-    /// `comm` must be this thread's for now, and `rank` and `connected` its own.
+    /// `comm` must be this thread's for now, and `rank` and `size` its own.
     #[inline]
     pub(crate) unsafe fn group(
         table: &'a Table,
         comm: Comm,
         stream: Stream,
-        rank: usize,
-        connected: &'a [Cell<bool>],
+        (rank, size): (usize, usize),
         body: impl FnOnce(&mut Self),
-    ) -> (Code, Vec<usize>) {
-        let mut calls =
-            Self { table, comm, stream, rank, connected, new_peers: Vec::new(), error: None };
+    ) -> Code {
+        let mut calls = Self { table, comm, stream, rank, size, survey: None, error: None };
         // SAFETY: groups are local to the thread, and this one is always ended.
         calls.note(unsafe { (table.ncclGroupStart)() });
         body(&mut calls);
         // SAFETY: as above.
         let ended = unsafe { (table.ncclGroupEnd)() };
-        (calls.error.unwrap_or(ended), calls.new_peers)
+        calls.error.unwrap_or(ended)
+    }
+
+    /// Tells `found` the peer of each message of `body`, and makes no call.
+    #[inline]
+    pub(crate) fn survey(
+        table: &'a Table,
+        (rank, size): (usize, usize),
+        found: &'a mut dyn FnMut(usize),
+        body: impl FnOnce(&mut Self),
+    ) {
+        let (comm, stream) = (std::ptr::null_mut(), std::ptr::null_mut());
+        body(&mut Self { table, comm, stream, rank, size, survey: Some(found), error: None });
     }
 
     #[inline]
@@ -123,48 +133,39 @@ impl<'a> Calls<'a> {
         }
     }
 
-    /// Puts an empty message in each direction before the first one to or from `peer`.
-    ///
-    /// NCCL connects a direction when it is first used, in a handshake that fails, hangs or
-    /// corrupts memory unless the peer's group of calls is the mirror image of ours. With both
-    /// directions at once it always is. To connect all pairs at the start would take time by the
-    /// square of the ranks, and buffers for each peer in groups that never send.
-    #[inline]
-    unsafe fn connect(&mut self, peer: usize, buffer: RawBuf) {
-        if !self.connected[peer].replace(true) {
-            self.new_peers.push(peer);
-            let Self { table, comm, stream, .. } = *self;
-            let (unused, peer) = (buffer.ptr.cast::<c_void>(), peer as c_int);
-            // SAFETY: the caller's promise, and no memory is touched.
-            unsafe {
-                self.note((table.ncclSend)(unused, 0, sys::U8, peer, comm, stream));
-                self.note((table.ncclRecv)(unused, 0, sys::U8, peer, comm, stream));
-            }
+    /// An empty message to `peer`, and one from it.
+    pub(crate) unsafe fn connect(&mut self, peer: usize) {
+        let (Self { table, comm, stream, .. }, unused) = (&*self, std::ptr::null_mut());
+        let (table, comm, stream, peer) = (*table, *comm, *stream, peer as c_int);
+        // SAFETY: the caller's promise, and no memory is touched.
+        unsafe {
+            self.note((table.ncclSend)(unused, 0, sys::U8, peer, comm, stream));
+            self.note((table.ncclRecv)(unused, 0, sys::U8, peer, comm, stream));
         }
+    }
+
+    /// Whether to make the call for a message to or from `peer`.
+    #[inline]
+    fn is_due(&mut self, peer: usize) -> bool {
+        self.survey.as_mut().map(|found| found(peer)).is_none()
     }
 
     /// Empty messages are left out, which the other side does too.
     pub(crate) unsafe fn send(&mut self, buffer: RawBuf, to: usize) {
         let (RawBuf { ptr, count, dtype, .. }, stream) = (buffer, self.stream);
-        if let (Some(dtype), 1..) = (data_type(dtype), count) {
+        if let Some(dtype) = data_type(dtype).filter(|_| count > 0 && self.is_due(to)) {
             let send = self.table.ncclSend;
             // SAFETY: the caller's promise.
-            unsafe {
-                self.connect(to, buffer);
-                self.note(send(ptr.cast(), count, dtype, to as c_int, self.comm, stream));
-            }
+            self.note(unsafe { send(ptr.cast(), count, dtype, to as c_int, self.comm, stream) });
         }
     }
 
     pub(crate) unsafe fn recv(&mut self, buffer: RawBuf, from: usize) {
         let (RawBuf { ptr, count, dtype, .. }, stream) = (buffer, self.stream);
-        if let (Some(dtype), 1..) = (data_type(dtype), count) {
+        if let Some(dtype) = data_type(dtype).filter(|_| count > 0 && self.is_due(from)) {
             let recv = self.table.ncclRecv;
             // SAFETY: the caller's promise.
-            unsafe {
-                self.connect(from, buffer);
-                self.note(recv(ptr.cast(), count, dtype, from as c_int, self.comm, stream));
-            }
+            self.note(unsafe { recv(ptr.cast(), count, dtype, from as c_int, self.comm, stream) });
         }
     }
 
@@ -172,9 +173,9 @@ impl<'a> Calls<'a> {
     pub(crate) unsafe fn add(&mut self, op: &Op<'_>) {
         // SAFETY: the caller's promise.
         unsafe {
-            if !op.kind.is_collective() {
-                // Even if it is empty: were the peer's not, it would wait here before it is compared.
-                self.connect(op.peer, op.input);
+            // An empty one connects too: were the peer's not, it would wait before it is compared.
+            if !op.kind.is_collective() && !self.is_due(op.peer) {
+                return;
             }
             match op.kind {
                 OpKind::AllGather if op.output_counts.is_some() => self.by_messages(op),
@@ -182,7 +183,7 @@ impl<'a> Calls<'a> {
                 OpKind::Send => self.send(op.input, op.peer),
                 OpKind::Recv => self.recv(op.output, op.peer),
                 OpKind::ReduceScatter if op.input_counts.is_some() => {
-                    for (root, range) in op.input_parts(self.connected.len()).enumerate() {
+                    for (root, range) in op.input_parts(self.size).enumerate() {
                         let mut reduce = Op::new(OpKind::Reduce, part(op.input, range), op.output);
                         (reduce.reduce, reduce.peer) = (op.reduce, root);
                         self.collective(&reduce);
@@ -197,7 +198,7 @@ impl<'a> Calls<'a> {
     #[inline]
     unsafe fn collective(&mut self, op: &Op<'_>) {
         let (RawBuf { count, dtype, .. }, stream) = (op.input, self.stream);
-        let (Some(dtype), 1..) = (data_type(dtype), count) else { return };
+        let (Some(dtype), 1.., None) = (data_type(dtype), count, &self.survey) else { return };
         let (input, output) = (op.input.ptr.cast_const().cast(), op.output.ptr.cast());
         let reduce = op.reduce.and_then(red_op).unwrap_or(sys::SUM);
         let (table, comm, root) = (self.table, self.comm, op.peer as c_int);
@@ -227,7 +228,7 @@ impl<'a> Calls<'a> {
 
     /// A collective made of sends and receives. A rank's own part is a message to itself.
     unsafe fn by_messages(&mut self, op: &Op<'_>) {
-        let (size, root) = (self.connected.len(), op.peer);
+        let (size, root) = (self.size, op.peer);
         let takes_all = !op.kind.has_root() || root == self.rank;
         // SAFETY: the caller's promise. The parts lie within the buffers that are in use here.
         unsafe {

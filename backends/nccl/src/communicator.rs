@@ -106,7 +106,8 @@ unsafe fn launch_in_order(
     let Launch { stream, capture, .. } = launch;
     // All ranks must group collectives alike, but need not batch them alike. The rows of one
     // all-gather are sure to be the same everywhere.
-    let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1;
+    let as_one = !ops[0].kind.is_collective() || ops[0].rows > 1 && ops[0].input.count > 0;
+    let mut order = order.as_mut().filter(|_| ops[0].kind.is_collective());
     // SAFETY: the caller's promise.
     unsafe {
         order.iter().try_for_each(|order| order.begin(stream, capture))?;
@@ -121,7 +122,7 @@ unsafe fn launch_in_order(
             }
             launch.context.sequence += 1;
         }
-        order.as_mut().zip(capture).map_or(Ok(()), |(order, id)| order.end_captured(stream, id))
+        order.take().zip(capture).map_or(Ok(()), |(order, id)| order.end_captured(stream, id))
     }
 }
 

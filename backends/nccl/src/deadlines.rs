@@ -68,12 +68,11 @@ impl Deadlines {
         watched
     }
 
-    /// Whether the GPU is known not to have finished `call`.
-    pub(crate) fn is_running(&self, call: Context) -> bool {
-        let is_it = |it: &Context| (it.batch, it.sequence) == (call.batch, call.sequence);
+    /// The calls that the GPU has not finished. It runs a communicator's calls in order.
+    pub(crate) fn running(&self) -> Vec<Context> {
         let watched = self.collect();
-        let found = watched.iter().rev().find(|(it, _)| is_it(&it.context));
-        found.is_some_and(|(it, _)| it.done.is_passed() == Ok(false))
+        let running = watched.iter().skip_while(|(call, _)| call.done.is_passed() != Ok(false));
+        running.map(|(call, _)| call.context).collect()
     }
 
     /// Forgets the calls that are done, and fails if another is overdue.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use dist_core::Result;
 use dist_core::backend::{Context, Op};
+use dist_core::{Error, Result};
 
 use crate::calls::Calls;
 use crate::cuda::Event;
@@ -44,19 +44,47 @@ impl Launch<'_> {
     /// Makes one group of calls, and waits until NCCL has put it on the stream. Only then may
     /// anything that depends on it be enqueued.
     #[inline]
-    pub(crate) unsafe fn group(&self, body: impl FnOnce(&mut Calls<'_>)) -> Result<()> {
-        let Self { state, connected, stream, context: Context { timeout, .. }, .. } = *self;
-        // SAFETY: the caller's promise, and `with_comm` passes the communicator under its lock.
-        let (code, new_peers) = state.with_comm(|comm| unsafe {
-            Calls::group(&state.nccl.table, comm, stream, state.rank, connected, body)
-        })?;
-        let overdue = || match &new_peers[..] {
-            [] => state.overdue_call("enqueue the call", timeout, None),
-            peers => {
-                let advice = (state.size() > 2).then_some(FIRST_MESSAGES);
-                state.overdue_among("connect", timeout, peers, advice)
+    pub(crate) unsafe fn group(&self, body: impl Fn(&mut Calls<'_>)) -> Result<()> {
+        let (Self { state, connected, .. }, timeout) = (*self, self.context.timeout);
+        let mut peers = Vec::new();
+        let mut found =
+            |peer: usize| peers.extend((!connected[peer].replace(true)).then_some(peer));
+        Calls::survey(&state.nccl.table, (state.rank, state.size()), &mut found, &body);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !peers.is_empty() {
+                self.connect(&peers)?;
             }
-        };
+            self.issue(body, || state.overdue_call("enqueue the call", timeout, None))
+        }
+    }
+
+    /// Exchanges an empty message with each of `peers`.
+    ///
+    /// NCCL connects a direction when it is first used, in a handshake that fails, hangs or corrupts
+    /// memory unless the peer's group of calls is the mirror image of ours. With both directions at
+    /// once it always is. Real messages in the same group could wait behind each other for ever. To
+    /// connect all pairs at the start would take time by the square of the ranks, and buffers for each
+    /// peer in groups that never send.
+    #[cold]
+    unsafe fn connect(&self, peers: &[usize]) -> Result<()> {
+        let advice = (self.state.size() > 2).then_some(FIRST_MESSAGES);
+        let overdue = || self.state.overdue_among("connect", self.context.timeout, peers, advice);
+        // SAFETY: the caller's promise.
+        unsafe { self.issue(|calls| peers.iter().for_each(|&peer| calls.connect(peer)), overdue) }
+    }
+
+    #[inline]
+    unsafe fn issue(
+        &self,
+        body: impl FnOnce(&mut Calls<'_>),
+        overdue: impl FnOnce() -> Error,
+    ) -> Result<()> {
+        let Self { state, stream, context: Context { timeout, .. }, .. } = *self;
+        // SAFETY: the caller's promise, and `with_comm` passes the communicator under its lock.
+        let code = state.with_comm(|comm| unsafe {
+            Calls::group(&state.nccl.table, comm, stream, (state.rank, state.size()), body)
+        })?;
         match code {
             sys::SUCCESS => Ok(()),
             // NCCL's thread can still launch, and the caller may destroy its stream once we return.

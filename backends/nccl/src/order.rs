@@ -1,9 +1,9 @@
-//! One order for a thread's calls on a GPU, across groups and streams.
+//! One order for a thread's collectives on a GPU, across groups and streams.
 //!
 //! An NCCL kernel holds its part of the GPU until its peers' kernels run. If two GPUs start two
-//! groups' kernels in opposite orders, and have no room for both, neither ends. So each call waits
-//! for the thread's last one. Other threads' calls are left alone: they can come in another order
-//! on each rank, and to keep that order would be a sure deadlock.
+//! groups' kernels in opposite orders, and have no room for both, neither ends. So each collective
+//! waits for the thread's last one. Messages, and other threads' calls, are left alone: they can come
+//! in another order on each rank, and to keep that order would be a sure deadlock.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;

@@ -51,6 +51,10 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
 }
 
 impl Group {
+    pub(crate) fn has_started_collectives(&self) -> bool {
+        !self.collectives.queue.is_empty()
+    }
+
     /// # Safety
     /// No collective is pending or running, until the reference is dropped.
     #[allow(clippy::mut_from_ref)]

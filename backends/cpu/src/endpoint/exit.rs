@@ -13,6 +13,8 @@ use dist_net::Deadline;
 
 use super::Endpoint;
 
+const COMPARING: Duration = Duration::from_secs(2);
+
 static ALL: Mutex<Vec<Open>> = Mutex::new(Vec::new());
 
 #[derive(Clone)]
@@ -36,6 +38,11 @@ impl Open {
     pub(super) fn close(&self) {
         let Some(endpoint) = self.endpoint.upgrade() else { return };
         let groups = endpoint.act(|state| Vec::from_iter(state.groups.values().cloned()));
+        // The device can be ahead of its calls' comparisons, which the other ranks need.
+        let is_comparing =
+            || groups.iter().any(|it| it.only_compares && it.has_started_collectives());
+        let deadline = Deadline::after(COMPARING);
+        while is_comparing() && self.id != thread::current().id() && deadline.pause() {}
         let departures = Vec::from_iter(groups.iter().map(|group| (group.id, group.departure())));
         endpoint.act(|state| {
             departures.into_iter().for_each(|(id, it)| state.protocol.leave(id, it));

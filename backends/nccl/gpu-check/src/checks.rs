@@ -30,6 +30,8 @@ pub(crate) enum Check {
     Order,
     /// First messages between ranks, batched on one side only
     FirstMessages,
+    /// A batch with a first message and a later one that depends on it
+    NewPeer,
     /// Two ranks that both send first
     CrossedSends,
     /// One of two groups fails while NCCL is in a call, and the other goes on
@@ -78,6 +80,7 @@ impl Check {
             }
             // NCCL connects ranks that are opposite each other in its ring in another way.
             Self::FirstMessages | Self::FailedSplit => usual.max(4) / 2 * 2,
+            Self::NewPeer => 3,
             Self::CrossedSends => 2,
             _ => usual,
         }
@@ -108,6 +111,7 @@ impl Check {
                 scenarios::one_sided_batches(group)?;
                 Ok(scenarios::one_sided_batches(&group.split("again", 0, 0)?)?)
             }
+            Self::NewPeer => Ok(scenarios::ring_with_one_new_peer(group)?),
             Self::CrossedSends => Ok(scenarios::crossed_sends(&group.with_timeout(CONNECTING))?),
             Self::FailureInFlight => {
                 note(group, scenarios::failure_in_flight(group, Duration::from_secs(1))?);

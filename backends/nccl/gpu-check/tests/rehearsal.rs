@@ -45,8 +45,8 @@ fn a_killed_or_idle_process_is_named_and_survivors_go_on() {
 
 #[test]
 fn the_checks_of_streams_and_first_messages_pass() {
-    let checks = "per-thread-stream,order,first-messages,crossed-sends";
-    assert_ends(run(Some("4"), &["--only", checks, "--ranks", "2"]), 0, &["4 passed, 0 failed"]);
+    let checks = "per-thread-stream,order,first-messages,new-peer,crossed-sends";
+    assert_ends(run(Some("4"), &["--only", checks, "--ranks", "2"]), 0, &["5 passed, 0 failed"]);
 }
 
 #[test]

@@ -75,19 +75,38 @@ fn collective(wire: &Wire, task: &Task, manner: (usize, bool)) -> Option<()> {
     Some(())
 }
 
-/// All messages advance at once. Those between two ranks arrive in order.
-fn exchange(wire: &Wire, mut open: Vec<&Task>) -> Option<()> {
-    for task in open.iter().filter(|task| task.kind == Kind::Send) {
-        wire.send(task.peer, Lane::Message, &memory::read(task.input, task.bytes()));
-    }
-    while !open.is_empty() {
+/// NCCL pairs the send to the rank `d` ahead with the receive from the rank `d` behind. Distances
+/// advance at once, but a distance's second pair begins only when its first has ended.
+fn exchange(wire: &Wire, tasks: Vec<&Task>) -> Option<()> {
+    let place = |(at, &task): (usize, &&'_ Task)| {
+        let (to, from) =
+            if task.kind == Kind::Send { (task.peer, wire.rank) } else { (wire.rank, task.peer) };
+        let before = tasks[..at].iter().filter(|it| (it.kind, it.peer) == (task.kind, task.peer));
+        ((to + wire.size - from) % wire.size, before.count(), *task)
+    };
+    let mut queued = Vec::from_iter(tasks.iter().enumerate().map(place));
+    let mut open = Vec::<(usize, usize, Task)>::new();
+    loop {
+        let unfinished = Vec::from_iter(queued.iter().chain(&open).map(|it| (it.0, it.1)));
+        let is_due = |it: &mut (usize, usize, Task)| {
+            !unfinished.iter().any(|&(distance, turn)| distance == it.0 && turn < it.1)
+        };
+        for due @ (_, _, task) in queued.extract_if(.., is_due) {
+            if task.kind == Kind::Send {
+                wire.send(task.peer, Lane::Message, &memory::read(task.input, task.bytes()));
+            }
+            open.push(due);
+        }
+        if open.is_empty() {
+            return Some(());
+        }
         let (index, body) = wire.receive(|inbox| {
-            open.iter().enumerate().find_map(|(index, task)| {
+            open.iter().enumerate().find_map(|(index, (_, _, task))| {
                 let lane = if task.kind == Kind::Send { Lane::Receipt } else { Lane::Message };
                 Some((index, take(inbox, task.peer, lane)?))
             })
         })?;
-        let task = open.remove(index);
+        let (_, _, task) = open.remove(index);
         if task.kind == Kind::Recv {
             if body.len() != task.bytes() {
                 return hang(wire);
@@ -96,5 +115,4 @@ fn exchange(wire: &Wire, mut open: Vec<&Task>) -> Option<()> {
             wire.send(task.peer, Lane::Receipt, &[]);
         }
     }
-    Some(())
 }

@@ -80,6 +80,11 @@ fn a_batch_whose_new_peers_wait_for_each_other_is_told_a_remedy_that_works() {
 }
 
 #[test]
+fn connecting_to_a_new_peer_puts_no_message_behind_one_with_an_old_peer() {
+    ranks(3).run(|group| crate::scenarios::ring_with_one_new_peer(&group.with_timeout(30 * SHORT)));
+}
+
+#[test]
 fn a_first_message_is_refused_in_a_capture_and_a_later_one_replays() {
     ranks(2).run(|group| {
         let mut bench = Bench::without_events(group)?;

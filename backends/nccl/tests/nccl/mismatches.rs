@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dist_core::backend::{Connect, Context, Op};
 use dist_core::{
-    Backend, Backends, Communicator, Error, ErrorKind, Group, GroupOptions, ReduceOp, Result,
+    Backend, Backends, Call, Communicator, Error, ErrorKind, Group, GroupOptions, ReduceOp, Result,
 };
 use dist_cpu::CpuBackend;
 use dist_nccl::{NcclBackend, input, output};
@@ -238,4 +238,53 @@ fn a_rank_that_drops_its_group_with_calls_enqueued_still_compares_them() {
             bench.stream.synchronize().unwrap();
         },
     );
+}
+
+/// NCCL would hand the message to the all-to-all, and the all-to-all's part to the receive.
+#[test]
+fn a_message_that_crosses_a_collective_made_of_messages_is_a_mismatch() {
+    ranks(2).run(|group| {
+        let Bench { stream, mut data, .. } = Bench::new(group)?;
+        let (from, mut to) =
+            (cuda(stream.alloc_zeros::<f32>(8))?, cuda(stream.alloc_zeros::<f32>(8))?);
+        let mut exchange =
+            || group.all_to_all(&input(&from, &stream)?, &mut output(&mut to, &stream)?);
+        exchange()?;
+        let outcome = match group.rank() {
+            0 => (group.send(&input(&data, &stream)?, 1, 0))
+                .and_then(|()| exchange())
+                .and_then(|()| group.barrier()),
+            _ => exchange()
+                .and_then(|()| group.recv(&mut output(&mut data, &stream)?, 0, 0))
+                .and_then(|()| dist_nccl::wait(group, &stream)),
+        };
+        assert_mismatch(&outcome.unwrap_err(), 0, &["rank 0 sends to rank 1 before collective #2"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_empty_gather_along_an_axis_does_not_fuse_its_batch() {
+    ranks(2).run(|group| {
+        let (mut bench, group) = (Bench::new(group)?, &group.with_timeout(30 * SHORT));
+        let (Bench { stream, data, .. }, mut other) = (&mut bench, Bench::new(group)?);
+        let (mut none, mut third) =
+            (cuda(stream.alloc_zeros::<f32>(0))?, cuda(stream.alloc_zeros::<f32>(4))?);
+        {
+            let empty = other.data.slice_mut(..0);
+            let (from, mut to) = (input(&empty, stream)?, output(&mut none, stream)?);
+            let (mut first, mut second) = (output(data, stream)?, output(&mut third, stream)?);
+            let mut calls = [
+                Call::all_gather_inner(&from, &mut to, 2),
+                Call::all_reduce(&mut first, ReduceOp::Sum),
+                Call::all_reduce(&mut second, ReduceOp::Sum),
+            ];
+            match group.rank() {
+                0 => group.batch(&mut calls)?,
+                _ => calls.into_iter().try_for_each(|call| group.run(call))?,
+            }
+        }
+        assert_eq!(bench.result(group)?, 3.0);
+        Ok(())
+    });
 }

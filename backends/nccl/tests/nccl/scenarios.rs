@@ -46,6 +46,26 @@ pub(crate) fn one_sided_batches(group: &Group) -> Result<()> {
     Ok(())
 }
 
+/// Rank 0 sends a value round a ring of three, and awaits it in the same batch. It has exchanged a
+/// message with rank 2 before, and none with rank 1.
+pub(crate) fn ring_with_one_new_peer(trio: &Group) -> Result<()> {
+    let (stream, rank) = (stream_for(trio)?, trio.rank());
+    let (token, mut all) =
+        (cuda(stream.clone_htod(&[7_u64]))?, cuda(stream.alloc_zeros::<u64>(3))?);
+    trio.gather(&input(&token, &stream)?, &mut output(&mut all, &stream)?, 2)?;
+    let mut passed = cuda(stream.alloc_zeros::<u64>(1))?;
+    if rank == 0 {
+        let (from, mut to) = (input(&token, &stream)?, output(&mut passed, &stream)?);
+        trio.batch(&mut [Call::send(&from, 1, 0), Call::recv(&mut to, 2, 0)])?;
+    } else {
+        trio.recv(&mut output(&mut passed, &stream)?, rank - 1, 0)?;
+        trio.send(&input(&passed, &stream)?, (rank + 1) % 3, 0)?;
+    }
+    wait(trio, &stream)?;
+    assert_eq!(cuda(stream.clone_dtoh(&passed))?, [7]);
+    Ok(())
+}
+
 /// Both of two ranks send first. That works if NCCL buffers the message, and otherwise times out.
 pub(crate) fn crossed_sends(pair: &Group) -> Result<()> {
     let (stream, peer) = (stream_for(pair)?, 1 - pair.rank());

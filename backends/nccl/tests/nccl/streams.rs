@@ -104,18 +104,33 @@ fn threads_with_a_group_each_may_come_in_any_order() {
 }
 
 /// Each rank's receive would hold up the send that the other's waits for.
+/// As in a pipeline that posts the receive of a gradient before it sends the activation.
 #[test]
-fn groups_overlap_if_the_user_leaves_their_order_to_nccl() {
-    dist_test::Ranks::new(1).env("NCCL_LAUNCH_ORDER_IMPLICIT", "1").run_bare(|_| {
-        let received = ranks(2).run(|world| {
+fn a_receive_that_is_posted_early_holds_up_no_other_group() {
+    let received = ranks(2).run(|world| {
+        let groups = [world, &world.split("other", 0, 0)?];
+        groups.into_iter().try_for_each(one_sided_batches)?;
+        let (mut to, from, peer) = (Bench::new(world)?, Bench::new(world)?, 1 - world.rank());
+        groups[world.rank()].recv(&mut output(&mut to.data, &to.stream)?, peer, 0)?;
+        groups[peer].send(&input(&from.data, &from.stream)?, peer, 0)?;
+        from.result(groups[peer]).and(to.result(groups[world.rank()]))
+    });
+    assert_eq!(received, [2.0, 1.0]);
+}
+
+#[test]
+fn collectives_overlap_if_the_user_leaves_their_order_to_nccl() {
+    dist_test::Ranks::new(1).env("NCCL_LAUNCH_ORDER_IMPLICIT", "0").run_bare(|_| {
+        ranks(2).run(|world| {
             let groups = [world, &world.split("other", 0, 0)?];
-            groups.into_iter().try_for_each(one_sided_batches)?;
-            let (mut to, from, peer) = (Bench::new(world)?, Bench::new(world)?, 1 - world.rank());
-            groups[world.rank()].recv(&mut output(&mut to.data, &to.stream)?, peer, 0)?;
-            groups[peer].send(&input(&from.data, &from.stream)?, peer, 0)?;
-            from.result(groups[peer]).and(to.result(groups[world.rank()]))
+            let mut benches = [Bench::new(world)?, Bench::new(world)?];
+            (0..2).try_for_each(|it| benches[it].sum(groups[it]).map(drop))?;
+            for it in [world.rank(), 1 - world.rank()] {
+                benches[it].enqueue_sum(groups[it])?;
+            }
+            assert_eq!([0, 1].map(|it| benches[it].result(groups[it])), [Ok(6.0), Ok(6.0)]);
+            Ok(())
         });
-        assert_eq!(received, [2.0, 1.0]);
         Ok(())
     });
 }

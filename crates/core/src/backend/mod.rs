@@ -243,11 +243,15 @@ pub unsafe trait Communicator: Debug + Send + Sync {
         Ok(())
     }
 
-    /// For a device: whether it is sure not to have finished the collective with this `sequence`, or
-    /// else the sends and receives of this `batch`. The group then awaits no comparison of them.
-    fn is_running(&self, call: Context) -> bool {
-        let _ = call;
-        false
+    /// For a device: each collective, and each batch of sends and receives, that it is sure not to
+    /// have finished. The group then awaits no comparison of them.
+    fn running(&self) -> Vec<Context> {
+        Vec::new()
+    }
+
+    /// Whether a thread of the group's may `run` calls while the program does something else.
+    fn allows_background_calls(&self) -> bool {
+        true
     }
 
     /// Whether a `run` that waits lets those of other threads go on. If so, a started batch of

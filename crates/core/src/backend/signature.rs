@@ -20,7 +20,8 @@ impl Signature {
     #[inline(always)]
     pub fn of(op: &Op<'_>, sequence: u64) -> Self {
         if let Some(&Self([head, count, detail])) = op.stands_for {
-            return Self([head | sequence << SEQUENCE_SHIFT, count, detail]);
+            let head = head & ((1 << SEQUENCE_SHIFT) - 1) | sequence << SEQUENCE_SHIFT;
+            return Self([head, count, detail]);
         }
         let (count, detail) = match (op.kind, op.input_counts.or(op.output_counts)) {
             // These counts differ from rank to rank, so backends compare them pair by pair.
@@ -129,9 +130,6 @@ impl fmt::Display for Signature {
                 all @ 2.. => write!(f, " like the next {}", all - 1),
                 _ => Ok(()),
             };
-        }
-        if kind == OpKind::Barrier && detail != 0 {
-            return write!(f, "device call #{} (checksum {:x})", self.sequence(), detail >> 9);
         }
         write!(f, "{kind}")?;
         if kind.is_collective() {

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use super::lanes::{self, Lanes};
@@ -23,7 +23,8 @@ use crate::{Call, DType, Error, ErrorKind, OpKind, Result};
 /// A call waits while this many before it have not been compared.
 const MOST_PENDING: usize = 1 << 16;
 
-/// What one rank sends another: a dtype, a count and, in an all-to-all, the sender's balance.
+/// What one rank tells another: a signature, or a dtype, a count and one more word. That is the
+/// sender's balance in an all-to-all, and its [last exchange](Comparisons::last_exchange) in a message.
 type Part = [u64; 3];
 
 /// The buffers of one comparison.
@@ -32,16 +33,20 @@ struct Terms {
     signature: Option<Signature>,
     sent: Vec<Part>,
     coming: Vec<[AtomicU64; 3]>,
-    /// For each of those, the sender and the dtype and count that this rank has room for.
+    /// For each of those, the sender and the dtype and count that this rank has room for. It is empty
+    /// if they are signatures.
     expected: Vec<(usize, DType, usize)>,
+    last_exchange: u64,
 }
 
 #[derive(Clone)]
 pub(super) struct Comparison {
     request: Arc<Request>,
     terms: Arc<Terms>,
-    /// That of the call on the device, if this rank has a result from it.
-    pub(super) call: Option<Context>,
+    /// That of the call on the device.
+    pub(super) call: Context,
+    /// Whether this rank must see it end before it trusts that call, or exits.
+    pub(super) is_needed: bool,
 }
 
 pub(super) struct Comparisons {
@@ -49,6 +54,10 @@ pub(super) struct Comparisons {
     lanes: Arc<Lanes>,
     rank: usize,
     members: Arc<[usize]>,
+    is_deterministic: bool,
+    /// The number of the last collective that a device may build from messages. A message that was sent
+    /// before it and received after it, or the reverse, would trade places with one of those.
+    last_exchange: AtomicU64,
     /// The oldest first. One leaves only once it has agreed.
     pending: Mutex<VecDeque<Comparison>>,
 }
@@ -59,15 +68,30 @@ fn words<T>(parts: &[[T; 3]]) -> RawBuf {
 
 impl Comparisons {
     pub(super) fn new(communicator: Box<dyn Communicator>, request: &Connect) -> Self {
-        let (lanes, pending) = Default::default();
-        let (rank, members) = (request.rank, request.members.clone());
-        Self { communicator: communicator.into(), lanes, rank, members, pending }
+        Self {
+            communicator: communicator.into(),
+            lanes: Arc::default(),
+            rank: request.rank,
+            members: request.members.clone(),
+            is_deterministic: request.options.deterministic,
+            last_exchange: AtomicU64::new(0),
+            pending: Mutex::default(),
+        }
+    }
+
+    fn has_threads(&self) -> bool {
+        self.communicator.progress().is_none()
     }
 
     /// Starts to compare the collective `op`. No two threads do so at once.
     pub(super) fn of_collective(&self, op: &Op<'_>, context: Context) -> Comparison {
-        let signature = Signature::of(op, 0);
-        let mut terms = Terms { signature: Some(signature), ..Terms::default() };
+        if matches!(op.kind, OpKind::Gather | OpKind::Scatter | OpKind::AllToAll)
+            || op.output_counts.is_some()
+            || op.reduce.is_some() && self.is_deterministic
+        {
+            self.last_exchange.store(context.sequence, Relaxed);
+        }
+        let mut terms = Terms::default();
         if let Some((sent, expected)) = op.input_counts.zip(op.output_counts) {
             let (me, dtype) = (self.rank, op.input.dtype);
             // All balances add up to 0 if all pairs agree, so every rank learns whether they do.
@@ -81,30 +105,59 @@ impl Comparisons {
                 (0..).zip(expected).map(|(peer, &count)| (peer, dtype, count)).collect();
             terms.coming.resize_with(sent.len(), Default::default);
         }
-        let terms = Arc::new(terms);
-        let mut stand_in = match terms.sent.is_empty() {
-            true => Call::barrier().0,
-            false => Op::new(OpKind::AllToAll, words(&terms.sent), words(&terms.coming)),
-        };
-        stand_in.stands_for = terms.signature.as_ref();
-        // For a plugin, whose ABI carries no signature. The low byte would name a refusal.
-        let checksum = fingerprint(signature.to_words().map(|word| word as usize));
-        stand_in.rows = (checksum << 8 | 1 << 8 | 1) as usize;
-        self.start(&[stand_in], &terms, context, true)
+        self.start_collective(Signature::of(op, context.sequence), terms, context, true)
     }
 
     /// Starts to check that all ranks have refused this collective, which is of this `kind`.
     pub(super) fn of_refusal(&self, kind: OpKind, sequence: u64) -> Comparison {
-        let context = Context::new(sequence, Duration::MAX);
-        self.start(&[Op::refusal(kind, 1)], &Arc::default(), context, false)
+        let signature = Signature::of(&Op::refusal(kind, 1), sequence);
+        self.start_collective(
+            signature,
+            Terms::default(),
+            Context::new(sequence, Duration::MAX),
+            false,
+        )
+    }
+
+    fn start_collective(
+        &self,
+        signature: Signature,
+        mut terms: Terms,
+        context: Context,
+        is_needed: bool,
+    ) -> Comparison {
+        let kind = match terms.sent.is_empty() {
+            false => OpKind::AllToAll,
+            // A plugin's ABI carries no signature, so they travel as data.
+            true if self.has_threads() => {
+                terms.sent.push(signature.to_words());
+                terms.coming.resize_with(self.members.len(), Default::default);
+                OpKind::AllGather
+            }
+            true => OpKind::Barrier,
+        };
+        let terms = Arc::new(Terms { signature: Some(signature), ..terms });
+        let mut op = match kind {
+            OpKind::Barrier => Call::barrier().0,
+            _ => Op::new(kind, words(&terms.sent), words(&terms.coming)),
+        };
+        op.stands_for = terms.signature.as_ref();
+        self.start(&[op], &terms, context, is_needed)
     }
 
     /// Starts to compare these sends and receives.
     pub(super) fn of_messages(&self, ops: &[Op<'_>], context: Context) {
-        let mut terms = Terms::default();
+        if !self.communicator.allows_background_calls() {
+            // A receive would have to wait here for its sender.
+            return;
+        }
+        let last_exchange = self.last_exchange.load(Relaxed);
+        let mut terms = Terms { last_exchange, ..Terms::default() };
         for Op { kind, peer, input, output, .. } in ops {
             match kind {
-                OpKind::Send => terms.sent.push([input.dtype as u64, input.count as u64, 0]),
+                OpKind::Send => {
+                    terms.sent.push([input.dtype as u64, input.count as u64, last_exchange])
+                }
                 _ => terms.expected.push((*peer, output.dtype, output.count)),
             }
         }
@@ -119,7 +172,8 @@ impl Comparisons {
             Op { peer: op.peer, tag: op.tag, ..Op::new(op.kind, input, output) }
         };
         let messages = Vec::from_iter(ops.iter().map(message));
-        self.start(&messages, &terms, context, !terms.coming.is_empty());
+        // A send on a thread is lost if the process exits first.
+        self.start(&messages, &terms, context, !terms.coming.is_empty() || self.has_threads());
     }
 
     /// All that `ops` point to is in `terms`.
@@ -128,18 +182,20 @@ impl Comparisons {
         ops: &[Op<'_>],
         terms: &Arc<Terms>,
         context: Context,
-        has_result: bool,
+        is_needed: bool,
     ) -> Comparison {
         let (completion, request) = Completion::new(ops, None);
         // SAFETY: `pending` keeps the terms until the request is done, and then `drop` hands them to it.
         unsafe {
             match self.communicator.progress() {
                 Some(progress) => _ = progress.start(ops, context, completion),
-                None => self.queue(ops, context, completion),
+                None if self.communicator.allows_background_calls() => {
+                    self.queue(ops, context, completion);
+                }
+                None => completion.finish(self.communicator.run(ops, context)),
             }
         }
-        let comparison =
-            Comparison { request, terms: terms.clone(), call: has_result.then_some(context) };
+        let comparison = Comparison { request, terms: terms.clone(), call: context, is_needed };
         lock(&self.pending).push_back(comparison.clone());
         comparison
     }
@@ -172,6 +228,15 @@ impl Comparisons {
             return Ok(false);
         }
         let verdict = match comparison.request.outcome() {
+            Outcome::Failed(error) if error.is_refusal() => {
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| {
+                    crate::log::warn!(
+                        "some calls on the device cannot be compared across ranks: {error}"
+                    )
+                });
+                Ok(true)
+            }
             Outcome::Failed(error) => Err(error),
             _ => self.judge(&comparison.terms),
         };
@@ -180,11 +245,17 @@ impl Comparisons {
 
     /// `false` if the parts for another rank differ, which that rank will name.
     fn judge(&self, terms: &Terms) -> Result<bool> {
+        if terms.expected.is_empty() {
+            let read = |words: &[AtomicU64; 3]| words.each_ref().map(|it| it.load(Relaxed));
+            let calls = terms.coming.iter().map(read).map(Signature::from_words);
+            return Signature::compare(self.members.iter().copied().zip(calls))
+                .map_or(Ok(true), Err);
+        }
         let mut balance = 0_u64;
         for (coming, &(from, dtype, count)) in terms.coming.iter().zip(&terms.expected) {
             let [their_dtype, their_count, theirs] = coming.each_ref().map(|it| it.load(Relaxed));
+            let (them, me) = (self.members[from], self.members[self.rank]);
             if [their_dtype, their_count] != [dtype as u64, count as u64] {
-                let (them, me) = (self.members[from], self.members[self.rank]);
                 let message = match DType::from_code(their_dtype as u8).filter(|&it| it != dtype) {
                     Some(sent) => format!(
                         "mismatch: rank {them} sends {their_count} elements of {sent} to rank {me}, \
@@ -197,7 +268,22 @@ impl Comparisons {
                 };
                 return Err(Error::new(ErrorKind::Mismatch, message).with_peer(them));
             }
-            balance = balance.wrapping_add(theirs);
+            if terms.signature.is_some() {
+                balance = balance.wrapping_add(theirs);
+            } else if theirs != terms.last_exchange {
+                let (sent, received) = if theirs < terms.last_exchange {
+                    ("before", "after")
+                } else {
+                    ("after", "before")
+                };
+                let message = format!(
+                    "mismatch: rank {them} sends to rank {me} {sent} collective #{} on the device, and \
+                     rank {me} receives {received} it\n  that collective is made of messages too; make \
+                     the two calls in one order on both ranks",
+                    theirs.max(terms.last_exchange)
+                );
+                return Err(Error::new(ErrorKind::Mismatch, message).with_peer(them));
+            }
         }
         Ok(balance == 0)
     }
@@ -205,8 +291,7 @@ impl Comparisons {
     /// Forgets the oldest comparisons as far as they have agreed. Returns the one that a new call
     /// must wait for, if too many are left.
     pub(super) fn make_room(&self) -> Result<Option<Comparison>> {
-        let has_threads = self.communicator.progress().is_none();
-        let most = if has_threads { lanes::MOST_PENDING / 2 } else { MOST_PENDING };
+        let most = if self.has_threads() { lanes::MOST_PENDING / 2 } else { MOST_PENDING };
         let mut pending = lock(&self.pending);
         while pending.front().map_or(Ok(false), |oldest| self.has_agreed(oldest))? {
             pending.pop_front();

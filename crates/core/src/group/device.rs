@@ -1,6 +1,7 @@
 //! A group's calls on device memory: enqueuing them, and confirming that all ranks made the same.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -53,12 +54,15 @@ impl OnDevice {
         self.communicator.abort(cause);
     }
 
-    /// Leaves the group. Comparisons that wait for slower ranks go on for up to `timeout`.
+    /// Leaves the group. Comparisons that wait for slower ranks go on until their deadlines, and
+    /// those of refusals, which have none, for `timeout`.
     pub(super) fn close(self, timeout: Duration) {
         let began = Instant::now();
         drop(self.communicator);
         let patience = DROP_PATIENCE.saturating_sub(began.elapsed());
         if let Some(comparisons) = self.comparisons.filter(|it| !it.drain(patience)) {
+            let needed = comparisons.pending().into_iter().filter(|it| it.is_needed);
+            let timeout = needed.map(|it| it.call.timeout).fold(timeout, Ord::max);
             // With no thread, the others learn that this rank has left.
             let thread = std::thread::Builder::new().name("dist-compare".into());
             let _ = thread.spawn(move || comparisons.drain(timeout));
@@ -171,18 +175,17 @@ impl Group {
         engine.owner.check()?;
         if let Some(OnDevice { communicator, comparisons: Some(comparisons), .. }) = &engine.device
         {
-            // A call that is still running may wait for a rank that waits for this one.
-            let (next, mut later_has_ended) = (engine.calls.on_device.next(), false);
-            let mut has_ended = |call: Context| match call.sequence {
-                0 => !communicator.is_running(call),
-                sequence => {
-                    later_has_ended =
-                        later_has_ended || sequence < next && !communicator.is_running(call);
-                    later_has_ended
-                }
-            };
-            let pending = comparisons.pending().into_iter().rev();
-            let awaited = Vec::from_iter(pending.filter(|it| it.call.is_some_and(&mut has_ended)));
+            let mut awaited = comparisons.pending();
+            if !awaited.is_empty() {
+                // A call that is not on the device yet, or runs there, may wait for a rank that waits
+                // for this one.
+                let next = engine.calls.on_device.next();
+                let key = |call: &Context| (call.batch, call.sequence);
+                let running: HashSet<_> = communicator.running().iter().map(key).collect();
+                awaited.retain(|it| {
+                    it.is_needed && it.call.sequence < next && !running.contains(&key(&it.call))
+                });
+            }
             (engine.await_agreement(comparisons, &awaited, self.timeout))
                 .map_err(|error| engine.poison(error))?;
         }
