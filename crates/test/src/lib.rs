@@ -25,6 +25,8 @@
 pub mod conformance;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "conformance")]
+mod idle_device;
 #[cfg(feature = "server")]
 mod openai;
 #[cfg(any(feature = "ranks", feature = "server"))]
@@ -43,6 +45,9 @@ mod warnings;
 
 #[cfg(feature = "gpu")]
 pub use gpu::wait_for_gpu_memory;
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub use idle_device::IdleDevice;
 #[cfg(feature = "server")]
 pub use openai::Comparison;
 #[cfg(feature = "ranks")]

@@ -1,9 +1,12 @@
 //! Inside a program that initialises, uses and finalises MPI itself.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use dist_core::{Call, ErrorKind, Group, ReduceOp, Result};
+use dist_core::{Backends, Call, ErrorKind, Group, GroupOptions, ReduceOp, Result};
+use dist_mpi::MpiBackend;
+use dist_test::IdleDevice;
 use dist_test::conformance::Suite;
 use mpi::collective::SystemOperation;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
@@ -51,6 +54,31 @@ fn a_program_with_one_thread_at_a_time_conforms() {
         Suite::new().largest(1000).run(&world)?;
         sum_both_ways(&universe.world(), &world)
     });
+}
+
+#[test]
+fn calls_on_a_device_are_compared_without_thread_support() {
+    ranks(3, |rank| compare_device_calls(rank, Threading::Single));
+}
+
+#[test]
+fn calls_on_a_device_are_compared_in_the_background() {
+    ranks(3, |rank| compare_device_calls(rank, Threading::Multiple));
+}
+
+fn compare_device_calls(rank: &Rank, level: Threading) -> Result<()> {
+    let (universe, _) = mpi::initialize_with_threading(level).unwrap();
+    let (me, mut options) = (universe.world().rank() as usize, GroupOptions::default());
+    (options.device, options.timeout) = (IdleDevice::DEVICE, PATIENCE);
+    let backends = Backends::new(Arc::new(MpiBackend::new())).with_device(Arc::new(IdleDevice));
+    let world = Group::connect(backends, rank.store.clone(), me, 3, options)?;
+    // SAFETY: the device is the idle one.
+    let sum = |count| world.all_reduce(unsafe { IdleDevice::buffer(count) }, ReduceOp::Sum);
+    sum(4).and_then(|()| world.confirm_device_calls())?;
+    sum_both_ways(&universe.world(), &world)?;
+    let differing = sum(4 + me / 2).and_then(|()| world.confirm_device_calls());
+    assert_fails(differing, ErrorKind::Mismatch, &["rank 2: all_reduce #2 (f32, sum, count 5)"]);
+    rank.meet("compared", 3)
 }
 
 /// Runs `ours` while the program waits for any message, which must then still be the program's.

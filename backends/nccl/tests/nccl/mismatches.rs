@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use dist_core::backend::{Connect, Context, Op};
 use dist_core::{
-    Backend, Backends, Call, Communicator, Error, ErrorKind, Group, GroupOptions, ReduceOp, Result,
+    Backend, Backends, Call, Communicator, Error, ErrorKind, Group, GroupOptions, PrefixStore,
+    ReduceOp, Result,
 };
 use dist_cpu::CpuBackend;
 use dist_nccl::{NcclBackend, input, output};
-use dist_test::ThreadRanks;
+use dist_test::{IdleDevice, Ranks, ThreadRanks};
 
 use crate::rig::{Bench, SHORT, assert_says, each_rank, equip, failure_of, ranks, set};
 use crate::suite::cuda;
@@ -286,5 +287,28 @@ fn an_empty_gather_along_an_axis_does_not_fuse_its_batch() {
         }
         assert_eq!(bench.result(group)?, 3.0);
         Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_exits_with_no_wait_still_compares_its_calls() {
+    Ranks::new(2).expendable(0).run(|world| {
+        let (mut options, rank) = (world.options().clone(), world.rank());
+        options.device = IdleDevice::DEVICE;
+        let backends = Backends::new(Arc::new(CpuBackend::new())).with_device(Arc::new(IdleDevice));
+        let store = Arc::new(PrefixStore::new("idle", world.job().store()));
+        let group = Group::connect(backends, store, rank, 2, options)?;
+        if rank == 1 {
+            group.recv(&mut [0_u8], 0, 0)?;
+            std::thread::sleep(SHORT / 3);
+        }
+        // SAFETY: the device is the idle one.
+        (0..10)
+            .try_for_each(|_| group.all_reduce(unsafe { IdleDevice::buffer(4) }, ReduceOp::Sum))?;
+        if rank == 0 {
+            group.send(&[0_u8], 1, 0)?;
+            std::process::exit(0);
+        }
+        Ok(group.confirm_device_calls()?)
     });
 }
