@@ -88,6 +88,11 @@ pub(crate) fn run(args: Args) -> Outcome {
         println!("  {name:<33}{:>8.1}{:>12.1}{ratio:>8.2}", median(more), median(less));
     }
 
+    println!("comparing a call on a device that takes no time (us)");
+    for (name, times) in times.iter().filter(|(name, _)| name.starts_with("device_")) {
+        println!("  {name:<33}{:>8.2}", median(times));
+    }
+
     let mut counts = Figures::new();
     measure(&ours("run -n 4 --raw-output", "resources"), &mut counts)?;
     println!("rank 0 of 4, with a receive pending from each peer in each group");

@@ -1,9 +1,13 @@
 //! What each rank of `bench-endpoint` does. Rank 0 prints figures as `peers/mpi_started.c` does.
 
 use std::mem::take;
+use std::sync::Arc;
 use std::time::Instant;
 
-use dist_core::{Call, Group, ReduceOp, Result};
+use dist_core::{Backends, Call, Group, PrefixStore, ReduceOp, Result};
+use dist_cpu::CpuBackend;
+use dist_runtime::World;
+use dist_test::IdleDevice;
 
 use super::Figure;
 use crate::bench::median;
@@ -24,7 +28,11 @@ pub(super) enum Part {
 pub(super) fn run(part: Part) -> Result<()> {
     let world = dist_runtime::Init::new().connect()?;
     match part {
-        Part::Times => time_calls(&world).and_then(|()| time_loads(&world)),
+        Part::Times => {
+            time_calls(&world)?;
+            time_comparisons(&world)?;
+            time_loads(&world)
+        }
         Part::Resources => count_resources(&world),
     }
 }
@@ -71,6 +79,30 @@ fn time_calls(world: &Group) -> Result<()> {
     time(world, "many_buffers", CALLS, || world.all_reduce_many(&mut buffers, ReduceOp::Sum))?;
     let mut whole = buffers.concat();
     time(world, "one_buffer", CALLS, || world.all_reduce(&mut whole, ReduceOp::Sum))
+}
+
+/// What comparing adds to a call on a device, with the wait after a batch of them or after each.
+#[allow(unsafe_code)]
+fn time_comparisons(world: &World) -> Result<()> {
+    for transport in ["shm", "tcp"] {
+        let mut options = world.options().clone();
+        options.device = IdleDevice::DEVICE;
+        options.params.insert("transport".into(), transport.into());
+        let backends = Backends::new(Arc::new(CpuBackend::new())).with_device(Arc::new(IdleDevice));
+        let store = Arc::new(PrefixStore::new(transport, world.job().store()));
+        let group = Group::connect(backends, store, world.rank(), world.size(), options)?;
+        // SAFETY: the device is the idle one.
+        let call = || group.all_reduce(unsafe { IdleDevice::buffer(COUNT) }, ReduceOp::Sum);
+        for (name, period) in [("batched", CALLS), ("awaited", 1)] {
+            let mut made = 0;
+            time(world, &format!("device_{transport}_{name}"), CALLS, || {
+                made += 1;
+                call()?;
+                if made % period == 0 { group.confirm_device_calls() } else { Ok(()) }
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// Receives come in the reverse order of their sends, which is the worst for a matcher that scans.
