@@ -113,7 +113,10 @@ impl Pipe {
         }
         let stamp = self.segment.cell_stamp(self.inward, self.reader.cell());
         let stride = if 8 * N + into.len() > INLINE_BYTES { 2 } else { 1 };
-        let next = pace.glance([stride; 2], || self.reader.peek(stamp));
+        // Two ranks that send at the same moment find each other's message already there.
+        let next = pace.glance(if self.takes_turns { [stride; 2] } else { [0, 1] }, || {
+            self.reader.peek(stamp)
+        });
         let fits =
             |it: &Record| it.len() == 8 * N + into.len() && (it.bulk == 0 || it.inline == 8 * N);
         let Some(record) = next.filter(fits) else { return false };
