@@ -64,15 +64,15 @@ impl Pace {
         [first, stride]: [u32; 2],
         mut look: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let mut pauses = first * self.pauses;
-        for _ in 0..self.looks / stride {
-            pause(pauses);
-            if let Some(found) = look() {
-                return Some(found);
+        let (mut pauses, mut left) = (first * self.pauses, self.looks / stride);
+        loop {
+            // One call of `look`, so that it is inlined.
+            pause(if left == 0 { 0 } else { pauses });
+            match look() {
+                None if left > 0 => (pauses, left) = (stride * self.pauses, left - 1),
+                found => return found,
             }
-            pauses = stride * self.pauses;
         }
-        look()
     }
 
     /// Yields the core unless that is banned at the time `before`, and returns the time after.

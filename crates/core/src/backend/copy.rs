@@ -16,7 +16,7 @@ const SHORT: usize = 4 << 10;
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     let ahead = to.addr().wrapping_sub(from.addr()) % 4096;
-    let is_slow = || len <= SHORT || ahead < 512 && !ahead.is_multiple_of(32);
+    let is_slow = || len <= SHORT || ahead < 64 && !ahead.is_multiple_of(32);
     // SAFETY: the caller's promise.
     unsafe {
         match cfg!(target_arch = "x86_64") && len > PIECE && is_slow() {
