@@ -303,8 +303,8 @@ fn a_rank_that_exits_with_no_wait_still_compares_its_calls() {
             std::thread::sleep(SHORT / 3);
         }
         // SAFETY: the device is the idle one.
-        (0..10)
-            .try_for_each(|_| group.all_reduce(unsafe { IdleDevice::buffer(4) }, ReduceOp::Sum))?;
+        let buffer = || unsafe { IdleDevice::buffer(4) };
+        (0..10).try_for_each(|_| group.all_reduce(buffer(), ReduceOp::Sum))?;
         if rank == 0 {
             group.send(&[0_u8], 1, 0)?;
             std::process::exit(0);

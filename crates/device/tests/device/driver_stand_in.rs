@@ -188,6 +188,12 @@ fn enumerated() -> Vec<usize> {
 }
 
 #[no_mangle]
+extern "C" fn cuDriverGetVersion(version: &mut i32) -> u32 {
+    *version = 12_020;
+    0
+}
+
+#[no_mangle]
 extern "C" fn cuInit(_flags: u32) -> u32 {
     match var("STAND_IN_INIT").as_deref() {
         Ok("fails") => 802,

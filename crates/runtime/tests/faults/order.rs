@@ -100,9 +100,12 @@ fn two_threads_in_one_groups_collectives_end_it_and_both_call_sites_are_shown() 
         let check =
             |outcome| assert_fails(outcome, Mismatch, 0, &["two threads", &sites[0], &sites[1]]);
         if world.rank() == 1 {
+            reach(world.job(), "joined")?;
             check(await_failure(group));
             return Ok(());
         }
+        // Or the failure could end rank 1's `init`.
+        await_ranks(world.job(), "joined", [1])?;
         thread::scope(|threads| {
             threads.spawn(|| check(one.1()));
             check(another.1());
