@@ -312,3 +312,29 @@ fn a_rank_that_exits_with_no_wait_still_compares_its_calls() {
         Ok(group.confirm_device_calls()?)
     });
 }
+
+#[test]
+fn many_groups_on_two_hosts_compare_apart_and_one_mismatch_ends_only_its_own() {
+    let backends = Backends::new(Arc::new(CpuBackend::new())).with_device(Arc::new(IdleDevice));
+    let ranks = ThreadRanks::new(4, backends).options(|rank, options| {
+        (options.device, options.host) = (IdleDevice::DEVICE, format!("host{}", rank / 2));
+    });
+    ranks.run(|world| {
+        let groups = (0..60).map(|_| world.subgroup("all", &[0, 1, 2, 3]));
+        let mut groups = groups.collect::<Result<Vec<_>>>()?;
+        let odd = world.subgroup("odd", &[0, 1, 2, 3])?;
+        // SAFETY: the device is the idle one.
+        let buffer = |count| unsafe { IdleDevice::buffer(count) };
+        world.barrier()?;
+        // Each rank takes the groups in an order of its own.
+        groups.rotate_left(15 * world.rank());
+        for group in &groups {
+            (1..=20).try_for_each(|count| group.all_reduce(buffer(count), ReduceOp::Sum))?;
+        }
+        let differing = odd.all_reduce(buffer(4 + world.rank() / 3), ReduceOp::Sum);
+        let error = differing.and_then(|()| odd.confirm_device_calls()).unwrap_err();
+        assert_mismatch(&error, 3, &["rank 3: all_reduce #1 (f32, sum, count 5)"]);
+        groups.iter().try_for_each(Group::confirm_device_calls)?;
+        world.barrier()
+    });
+}
