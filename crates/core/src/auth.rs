@@ -204,6 +204,7 @@ pub struct Handshake {
     transcript: Vec<u8>,
     awaiting: Awaiting,
     wants_encryption: bool,
+    is_misdirected: bool,
 }
 
 impl Handshake {
@@ -257,7 +258,13 @@ impl Handshake {
             transcript: Vec::new(),
             awaiting: Awaiting::Magic,
             wants_encryption: false,
+            is_misdirected: false,
         })
+    }
+
+    /// Whether it was refused because the ends named different purposes.
+    pub fn is_misdirected(&self) -> bool {
+        self.is_misdirected
     }
 
     /// How many bytes the next [`feed`](Self::feed) takes: at most 64, and 0 if none is due.
@@ -282,6 +289,7 @@ impl Handshake {
             Awaiting::Magic | Awaiting::Nothing => self.end(Vec::new(), Err(not_ours())),
             Awaiting::Hello => {
                 let verdict = self.judge_hello(bytes);
+                self.is_misdirected = verdict == OTHER_PURPOSE;
                 let challenge = [&[verdict][..], &self.nonce].concat();
                 match verdict {
                     GO_ON_PLAIN => self.proceed(bytes, challenge, Awaiting::DialerProof),
@@ -329,6 +337,7 @@ impl Handshake {
 
     fn answer_challenge(&mut self, challenge: &[u8]) -> Step {
         self.transcript.extend_from_slice(challenge);
+        self.is_misdirected = challenge[0] == OTHER_PURPOSE;
         let error = match challenge[0] {
             GO_ON_ENCRYPTED => return self.proceed(&[], Vec::new(), Awaiting::DialerBinding),
             GO_ON_PLAIN if !self.wants_encryption => return self.prove(),

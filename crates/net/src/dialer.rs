@@ -16,7 +16,7 @@ use crate::{Connection, Deadline, Keepalive, Options, Stream};
 ///
 /// | error's kind | meaning |
 /// |---|---|
-/// | `ConnectionRefused` | nothing listens there |
+/// | `ConnectionRefused` | nothing listens there, or something with another purpose does |
 /// | [a hangup](crate::is_hangup) | the acceptor has ended, or dropped this end for being slow; dial again to learn which |
 /// | `PermissionDenied`, `InvalidData` | the handshake was refused, or made no sense; [`io::Error::downcast`] gives the [`dist_core::Error`], unless it was TLS that failed |
 /// | `TimedOut` | the host did not answer within the keepalive time |

@@ -3,8 +3,8 @@
 use std::io::{self, Read, Write};
 use std::mem;
 
+use dist_core::ErrorKind;
 use dist_core::auth::{Handshake, Step};
-use dist_core::{Error, ErrorKind};
 
 use crate::tls::Session;
 use crate::{Connection, Options, attempt};
@@ -94,7 +94,13 @@ impl Handshaking {
         let Some(Err(refusal)) = step.outcome else { return Ok(()) };
         // A fresh socket has room for these few bytes, which tell the other side why.
         _ = self.flush();
-        Err(to_io(refusal))
+        let kind = match refusal.kind() {
+            // Usually the port of a process that has ended, which the kernel has given out again.
+            _ if self.handshake.is_misdirected() => io::ErrorKind::ConnectionRefused,
+            ErrorKind::Unauthorized => io::ErrorKind::PermissionDenied,
+            _ => io::ErrorKind::InvalidData,
+        };
+        Err(io::Error::new(kind, refusal))
     }
 
     fn flush(&mut self) -> io::Result<bool> {
@@ -105,12 +111,5 @@ impl Handshaking {
             self.unsent.drain(..sent);
         }
         Ok(true)
-    }
-}
-
-fn to_io(refusal: Error) -> io::Error {
-    match refusal.kind() {
-        ErrorKind::Unauthorized => io::Error::new(io::ErrorKind::PermissionDenied, refusal),
-        _ => io::Error::new(io::ErrorKind::InvalidData, refusal),
     }
 }

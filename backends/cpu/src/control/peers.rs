@@ -122,7 +122,13 @@ impl Protocol {
 
     pub(super) fn judge_suspects(&mut self, now: Time) -> Option<Time> {
         let due = self.suspects.iter().filter(|(_, suspect)| suspect.since + ANSWER_WAIT <= now);
-        Vec::from_iter(due.map(|(&peer, _)| peer)).into_iter().for_each(|peer| self.answered(peer));
+        for peer in Vec::from_iter(due.map(|(&peer, _)| peer)) {
+            // With no roster there was no address to ask at. A living peer would have asked itself.
+            let unasked = || LossKind::Unreachable("it hung up, and did not call again".into());
+            let kind = self.roster.as_ref().map_or_else(unasked, |_| LossKind::Reset);
+            self.suspects.remove(&peer);
+            self.witness(peer, kind);
+        }
         self.suspects.values().map(|suspect| suspect.since + ANSWER_WAIT).min()
     }
 

@@ -79,6 +79,15 @@ fn a_dialer_tells_refusal_hangup_and_a_wrong_token_apart() {
 }
 
 #[test]
+fn a_port_that_another_service_has_taken_counts_as_closed() {
+    let mut other = options("secret");
+    other.purpose = "other".into();
+    let (mut acceptor, address) = acceptor(other);
+    let error = dial(address, "secret", || assert!(acceptor.accept().unwrap().is_empty()));
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
 fn what_follows_the_handshake_is_left_unread() {
     let options = options("secret");
     let (mut handshake, hello) = Handshake::dial(&options.credentials, &options.purpose).unwrap();

@@ -327,15 +327,14 @@ impl PeerChannel {
     }
 
     pub(super) fn lost(&self, cause: io::Error) -> Error {
+        let has_ended = is_hangup(&cause) || cause.kind() == io::ErrorKind::ConnectionRefused;
         let cause = match cause.downcast::<Error>() {
+            _ if has_ended => "its process ended or shut RPC down".into(),
             Ok(refusal) => {
                 let describe = |peer| format!("cannot connect to {peer}: {}", refusal.message());
                 return self.blame(refusal.kind(), describe);
             }
             Err(cause) if is_exhaustion(&cause) => return Error::io("open a connection", cause),
-            Err(cause) if is_hangup(&cause) || cause.kind() == io::ErrorKind::ConnectionRefused => {
-                "its process ended or shut RPC down".into()
-            }
             Err(cause) => format!("it cannot be reached: {cause}"),
         };
         self.blame(ErrorKind::PeerLost, |peer| format!("lost {peer}: {cause}"))

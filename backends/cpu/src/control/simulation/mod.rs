@@ -217,6 +217,16 @@ fn where_rank_0_never_hands_the_roster_down_the_first_to_give_up_names_it() {
 }
 
 #[test]
+fn a_rank_that_dies_between_dialling_and_handing_the_roster_down_is_named() {
+    let mut network = Network::new(SIZE, 0);
+    network.reach(0, 1);
+    network.kill(0);
+    network.settle();
+    let error = &network.ranks[1].failures[&0];
+    assert!(error.peer() == Some(0) && error.message().contains("hung up"), "{error}");
+}
+
+#[test]
 fn groups_form_and_go_without_a_message() {
     let mut network = Network::formed(SIZE, 0);
     for id in 1..1000 {

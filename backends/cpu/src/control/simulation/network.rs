@@ -46,6 +46,8 @@ pub(super) struct Rank {
     /// Whether the last of its barriers is still going on.
     pub(super) is_in_barrier: bool,
     life: Life,
+    /// What it could not send yet, with no roster to dial from.
+    held: Vec<(usize, Input)>,
     groups: BTreeSet<GroupId>,
     next_tick: Option<Time>,
 }
@@ -84,6 +86,7 @@ impl Network {
             pending: None,
             is_in_barrier: false,
             life: Life::Running,
+            held: Vec::new(),
             groups: BTreeSet::new(),
             next_tick: None,
         };
@@ -141,6 +144,9 @@ impl Network {
         while let Some(action) = self.ranks[me].protocol.actions.pop_front() {
             self.obey(me, action);
         }
+        for (peer, input) in std::mem::take(&mut self.ranks[me].held) {
+            self.send(me, peer, input);
+        }
     }
 
     fn obey(&mut self, me: usize, action: Action) {
@@ -172,7 +178,7 @@ impl Network {
         self.queue.insert((when, self.queued), (to, from, input));
     }
 
-    fn reach(&mut self, me: usize, peer: usize) -> bool {
+    pub(super) fn reach(&mut self, me: usize, peer: usize) -> bool {
         if self.links.contains_key(&(me, peer)) {
             return true;
         }
@@ -199,6 +205,9 @@ impl Network {
     }
 
     fn send(&mut self, me: usize, peer: usize, input: Input) {
+        if self.ranks[me].protocol.roster().is_none() && !self.links.contains_key(&(me, peer)) {
+            return self.ranks[me].held.push((peer, input));
+        }
         self.count(&input);
         if self.reach(me, peer) {
             self.carry(me, peer, input);
