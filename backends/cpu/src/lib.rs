@@ -80,6 +80,10 @@ impl Backend for CpuBackend {
         "cpu"
     }
 
+    fn works_in_place(&self) -> bool {
+        true
+    }
+
     fn probe(&self, options: &GroupOptions) -> Result<String> {
         let transport = Config::from_options(options)?.tuning.transport;
         std::net::TcpListener::bind((options.address, 0))

@@ -62,6 +62,10 @@ impl Backend for MpiBackend {
         "mpi"
     }
 
+    fn works_in_place(&self) -> bool {
+        true
+    }
+
     fn probe(&self, options: &GroupOptions) -> Result<String> {
         connect::chunk_bytes(options)?;
         calls::refuse_if_finalised()?;

@@ -53,6 +53,10 @@ impl Backend for NcclBackend {
         "nccl"
     }
 
+    fn works_in_place(&self) -> bool {
+        true
+    }
+
     fn probe(&self, options: &GroupOptions) -> Result<String> {
         let (driver, nccl) = self.load(options)?;
         driver.check_ordinal(if let Device::Cuda(ordinal) = options.device {

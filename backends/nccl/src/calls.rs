@@ -12,13 +12,14 @@ use crate::sys::{self, Code, Comm, DataType, RedOp, Stream, Table};
 #[inline]
 fn data_type(dtype: DType) -> Option<DataType> {
     Some(match dtype {
-        DType::Bytes | DType::U8 => sys::U8,
+        DType::Bytes | DType::U8 | DType::Bool | DType::F8E4M3 | DType::F8E5M2 => sys::U8,
         DType::I8 => sys::I8,
         DType::I32 => sys::I32,
         DType::U32 => sys::U32,
         DType::I64 => sys::I64,
         DType::U64 => sys::U64,
-        DType::F16 => sys::F16,
+        // NCCL has no 16-bit integers, but it moves any bits.
+        DType::F16 | DType::I16 | DType::U16 => sys::F16,
         DType::BF16 => sys::BF16,
         DType::F32 => sys::F32,
         DType::F64 => sys::F64,
@@ -27,8 +28,11 @@ fn data_type(dtype: DType) -> Option<DataType> {
 }
 
 #[inline]
-fn red_op(op: ReduceOp) -> Option<RedOp> {
+fn red_op(op: ReduceOp, dtype: DType) -> Option<RedOp> {
     Some(match op {
+        _ if matches!(dtype, DType::I16 | DType::U16) => return None,
+        ReduceOp::And if dtype == DType::Bool => sys::MIN,
+        ReduceOp::Or if dtype == DType::Bool => sys::MAX,
         ReduceOp::Sum => sys::SUM,
         ReduceOp::Product => sys::PRODUCT,
         ReduceOp::Min => sys::MIN,
@@ -52,8 +56,8 @@ pub(crate) fn admit(op: &Op<'_>) -> Result<()> {
             format!("NCCL has no {}", op.kind)
         }
         _ if data_type(op.input.dtype).is_none() => format!("NCCL has no {}", op.input.dtype),
-        Some(reduce) if red_op(reduce).is_none() => {
-            format!("NCCL has no `{reduce}` reduction; reduce a copy in host memory")
+        Some(reduce) if red_op(reduce, op.input.dtype).is_none() => {
+            format!("NCCL has no `{reduce}` of {}; reduce a copy in host memory", op.input.dtype)
         }
         // `ncclAvg` sums in the elements' own type, and divides what has wrapped.
         Some(ReduceOp::Avg) if op.input.dtype.is_integer() => format!(
@@ -200,7 +204,7 @@ impl<'a> Calls<'a> {
         let (RawBuf { count, dtype, .. }, stream) = (op.input, self.stream);
         let (Some(dtype), 1.., None) = (data_type(dtype), count, &self.survey) else { return };
         let (input, output) = (op.input.ptr.cast_const().cast(), op.output.ptr.cast());
-        let reduce = op.reduce.and_then(red_op).unwrap_or(sys::SUM);
+        let reduce = op.reduce.and_then(|it| red_op(it, op.input.dtype)).unwrap_or(sys::SUM);
         let (table, comm, root) = (self.table, self.comm, op.peer as c_int);
         // SAFETY: the caller's promise. The group has checked the lengths.
         let code = unsafe {

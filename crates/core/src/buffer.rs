@@ -75,21 +75,28 @@ impl RawBuf {
     }
 
     #[inline]
-    fn from_bytes(ptr: *mut u8, len: usize, dtype: DType) -> Result<Self> {
-        let size = dtype.size();
+    fn from_bytes(bytes: &[u8], dtype: DType) -> Result<Self> {
+        let (len, size) = (bytes.len(), dtype.size());
         // An empty slice of bytes has no reason to be aligned.
-        let ptr = if len == 0 { std::ptr::without_provenance_mut(size) } else { ptr };
-        if (len | ptr.addr()) & (size - 1) != 0 {
+        let ptr = if len == 0 { std::ptr::without_provenance(size) } else { bytes.as_ptr() };
+        // Another rank may receive these into real bools.
+        if (len | ptr.addr()) & (size - 1) != 0 || dtype == DType::Bool && !are_bools(bytes) {
             return Err(misfit(ptr, len, dtype));
         }
-        Ok(Self::host(ptr, len >> size.trailing_zeros(), dtype))
+        Ok(Self::host(ptr.cast_mut(), len >> size.trailing_zeros(), dtype))
     }
 }
 
+fn are_bools(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |all, byte| all | byte) <= 1
+}
+
 #[cold]
-fn misfit(ptr: *mut u8, len: usize, dtype: DType) -> Error {
+fn misfit(ptr: *const u8, len: usize, dtype: DType) -> Error {
     let size = dtype.size();
-    let problem = if len.is_multiple_of(size) {
+    let problem = if dtype == DType::Bool {
+        "a buffer of bool must hold only zeros and ones, even before it is written".into()
+    } else if len.is_multiple_of(size) {
         format!("a buffer of {dtype} must start at a multiple of {size} bytes, not at {ptr:p}")
     } else {
         format!("{len} bytes are not a whole number of {dtype} elements")
@@ -143,8 +150,7 @@ impl<'a> Buf<'a> {
     /// Views `bytes` as elements of a dtype chosen at run time.
     #[inline]
     pub fn from_bytes(bytes: &'a [u8], dtype: DType) -> Result<Self> {
-        let raw = RawBuf::from_bytes(bytes.as_ptr().cast_mut(), bytes.len(), dtype)?;
-        Ok(Self(raw, PhantomData))
+        Ok(Self(RawBuf::from_bytes(bytes, dtype)?, PhantomData))
     }
 
     /// Wraps memory that Rust does not track, such as a GPU's.
@@ -152,6 +158,7 @@ impl<'a> Buf<'a> {
     /// # Safety
     /// `raw` must describe aligned, readable memory that nobody writes during `'a`. For device
     /// memory that must hold until its stream has passed the call, and the stream must be valid.
+    /// Bools must be 0 or 1.
     pub unsafe fn from_raw(raw: RawBuf) -> Self {
         Self(raw, PhantomData)
     }
@@ -161,7 +168,9 @@ impl<'a> BufMut<'a> {
     /// Views `bytes` as elements of a dtype chosen at run time.
     #[inline]
     pub fn from_bytes(bytes: &'a mut [u8], dtype: DType) -> Result<Self> {
-        Ok(Self(RawBuf::from_bytes(bytes.as_mut_ptr(), bytes.len(), dtype)?, PhantomData))
+        let raw = RawBuf::from_bytes(bytes, dtype)?;
+        // Only a pointer from the exclusive borrow may write.
+        Ok(Self(RawBuf { ptr: bytes.as_mut_ptr().with_addr(raw.ptr.addr()), ..raw }, PhantomData))
     }
 
     /// Wraps memory that Rust does not track, such as a GPU's.
@@ -169,6 +178,7 @@ impl<'a> BufMut<'a> {
     /// # Safety
     /// `raw` must describe aligned, writable memory that nobody else uses during `'a`. For device
     /// memory that must hold until its stream has passed the call, and the stream must be valid.
+    /// Bools must be 0 or 1.
     pub unsafe fn from_raw(raw: RawBuf) -> Self {
         Self(raw, PhantomData)
     }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::backend::{EnvelopeSlot, Op, RawBuf};
-use crate::{Buf, BufMut, DType, OpKind, ReduceOp};
+use crate::{Buf, BufMut, DType, Group, Label, OpKind, ReduceOp};
 
 /// Which message a receive got, or a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +100,12 @@ impl<'a> Call<'a> {
         Self(Self::between(OpKind::AllGather, input, output))
     }
 
+    /// All-gather in which rank `r`'s input is part `r` of the `n` equal parts of `buffer`.
+    #[inline]
+    pub fn all_gather_in_place<T: 'a>(buffer: impl Into<BufMut<'a, T>>) -> Self {
+        Self(Op { in_place: true, ..Self::in_place(OpKind::AllGather, buffer) })
+    }
+
     /// All-gather in which rank `r` gives `counts[r]` elements.
     #[inline]
     pub fn all_gather_uneven<T: 'a>(
@@ -153,6 +159,17 @@ impl<'a> Call<'a> {
         op: ReduceOp,
     ) -> Self {
         Self(Op { reduce: Some(op), ..Self::between(OpKind::ReduceScatter, input, output) })
+    }
+
+    /// Reduce-scatter in which rank `r`'s result replaces part `r` of the `n` equal parts of
+    /// `buffer`. The other parts stay as they are.
+    #[inline]
+    pub fn reduce_scatter_in_place<T: 'a>(buffer: impl Into<BufMut<'a, T>>, op: ReduceOp) -> Self {
+        Self(Op {
+            in_place: true,
+            reduce: Some(op),
+            ..Self::in_place(OpKind::ReduceScatter, buffer)
+        })
     }
 
     /// Reduce-scatter in which rank `r` gets `counts[r]` elements.
@@ -225,8 +242,24 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// Gives a collective a label, which must be the same on all ranks. Calls that are otherwise
+    /// equal, such as those on two buckets of one size, then cannot be mistaken for each other.
     #[inline]
-    pub(crate) fn ops<'s>(calls: &'s [Self]) -> &'s [Op<'a>] {
+    pub fn label(self, label: impl Into<Label>) -> Self {
+        Self(Op { label: label.into().0, ..self.0 })
+    }
+
+    /// The ops of `calls` on this rank of `group`.
+    #[inline(always)]
+    pub(crate) fn ops<'s>(calls: &'s mut [Self], group: &Group) -> &'s [Op<'a>] {
+        for Self(op) in calls.iter_mut().filter(|call| call.0.in_place) {
+            let (whole, part) = match op.kind {
+                OpKind::AllGather => (op.output, &mut op.input),
+                _ => (op.input, &mut op.output),
+            };
+            let count = whole.count / group.size();
+            *part = whole.part(group.rank() * count, count);
+        }
         // SAFETY: `Call` is a transparent wrapper of `Op`.
         unsafe { std::slice::from_raw_parts(calls.as_ptr().cast(), calls.len()) }
     }

@@ -87,6 +87,16 @@ named_enum! {
         I64 = 9, "i64";
         /// [`u64`]
         U64 = 10, "u64";
+        /// [`i16`]
+        I16 = 11, "i16";
+        /// [`u16`]
+        U16 = 12, "u16";
+        /// [`bool`]: a byte that is 0 or 1.
+        Bool = 13, "bool";
+        /// An 8-bit float with 4 bits of exponent, which can be moved but not reduced.
+        F8E4M3 = 14, "f8e4m3";
+        /// An 8-bit float with 5 bits of exponent, which can be moved but not reduced.
+        F8E5M2 = 15, "f8e5m2";
     }
 }
 
@@ -107,11 +117,11 @@ named_enum! {
         /// The sum divided by the number of ranks. For integers, the exact mean, rounded toward
         /// zero: the sum does not wrap. A backend that cannot give that refuses the call.
         Avg = 5, "avg";
-        /// Bitwise and, for integers.
+        /// Bitwise and, for integers and bools.
         And = 6, "and";
-        /// Bitwise or, for integers.
+        /// Bitwise or, for integers and bools.
         Or = 7, "or";
-        /// Bitwise exclusive or, for integers.
+        /// Bitwise exclusive or, for integers and bools.
         Xor = 8, "xor";
     }
 }
@@ -149,8 +159,8 @@ impl DType {
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::Bytes | Self::I8 | Self::U8 => 1,
-            Self::F16 | Self::BF16 => 2,
+            Self::Bytes | Self::I8 | Self::U8 | Self::Bool | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F64 | Self::I64 | Self::U64 => 8,
         }
@@ -159,14 +169,25 @@ impl DType {
     /// Whether the elements are integers, signed or not.
     #[inline]
     pub const fn is_integer(self) -> bool {
-        matches!(self, Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::I64 | Self::U64)
+        matches!(
+            self,
+            Self::I8
+                | Self::U8
+                | Self::I16
+                | Self::U16
+                | Self::I32
+                | Self::U32
+                | Self::I64
+                | Self::U64
+        )
     }
 
     /// Whether elements of this type can be combined with `op`.
     #[inline]
     pub const fn supports(self, op: ReduceOp) -> bool {
         match self {
-            Self::Bytes => false,
+            Self::Bytes | Self::F8E4M3 | Self::F8E5M2 => false,
+            Self::Bool => !matches!(op, ReduceOp::Sum | ReduceOp::Product | ReduceOp::Avg),
             Self::F32 | Self::F64 | Self::F16 | Self::BF16 => {
                 !matches!(op, ReduceOp::And | ReduceOp::Or | ReduceOp::Xor)
             }
@@ -190,10 +211,10 @@ impl OpKind {
 }
 
 mod sealed {
-    pub trait Sealed: bytemuck::Pod {}
+    pub trait Sealed: bytemuck::NoUninit + bytemuck::Zeroable {}
 }
 
-/// A Rust type that has a [`DType`].
+/// A Rust type that has a [`DType`]. That of `usize` is the unsigned one of its size.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// This type's dtype.
     const DTYPE: DType;
@@ -208,5 +229,9 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => BF16, i8 => I8, u8 => U8);
-elements!(i32 => I32, u32 => U32, i64 => I64, u64 => U64);
+elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => BF16, i8 => I8, u8 => U8, bool => Bool);
+elements!(i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
+#[cfg(target_pointer_width = "64")]
+elements!(usize => U64);
+#[cfg(target_pointer_width = "32")]
+elements!(usize => U32);

@@ -45,7 +45,8 @@ enum {
 
 enum {
     DIST_BYTES = 0, DIST_F32 = 1, DIST_F64 = 2, DIST_F16 = 3, DIST_BF16 = 4, DIST_I8 = 5,
-    DIST_U8 = 6, DIST_I32 = 7, DIST_U32 = 8, DIST_I64 = 9, DIST_U64 = 10
+    DIST_U8 = 6, DIST_I32 = 7, DIST_U32 = 8, DIST_I64 = 9, DIST_U64 = 10, DIST_I16 = 11,
+    DIST_U16 = 12, DIST_BOOL = 13, DIST_F8E4M3 = 14, DIST_F8E5M2 = 15
 };
 
 enum {
@@ -184,6 +185,10 @@ typedef struct dist_op {
     size_t rows;                 /* only one more thing that the ranks must agree on */
     const size_t *input_counts;  /* each member's share of `input`; null if all are equal */
     const size_t *output_counts; /* the same for `output` */
+    /* An older host lacks the rest: see `size`. */
+    uint64_t label;    /* one more thing that the ranks must agree on; usually 0 */
+    uint32_t in_place; /* in an all-gather or reduce-scatter: the shorter buffer is this rank's
+                        * part of the longer */
 } dist_op;
 
 /* Step through a batch with this, since a newer host's dist_op may be longer than yours. */
@@ -208,6 +213,10 @@ typedef struct dist_derivation {
 /* DIST_AVG of integers gives the exact mean, rounded toward zero, or is refused. Without this
  * promise the host refuses such calls itself. */
 enum { DIST_EXACT_INTEGER_AVG = 1 };
+/* Ranks whose ops differ in `label` fail. Without this promise the host refuses labelled calls. */
+enum { DIST_COMPARES_LABELS = 2 };
+/* Ops may be `in_place`. Without this promise each is a broadcast or a reduce for each rank. */
+enum { DIST_WORKS_IN_PLACE = 4 };
 
 typedef struct dist_plugin {
     size_t size;

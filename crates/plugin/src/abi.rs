@@ -18,6 +18,8 @@ pub(crate) const HAS_SEQUENCE: u32 = 2;
 pub(crate) const HAS_VENDOR_CODE: u32 = 4;
 pub(crate) const HAS_REPORTER: u32 = 8;
 pub(crate) const EXACT_INTEGER_AVG: u64 = 1;
+pub(crate) const COMPARES_LABELS: u64 = 2;
+pub(crate) const WORKS_IN_PLACE: u64 = 4;
 
 pub(crate) type Handle = *mut c_void;
 pub(crate) type Entry = unsafe extern "C" fn(*const Host, *const Reply) -> *const Table;
@@ -151,6 +153,8 @@ structs! {
         rows: usize,
         input_counts: *const usize,
         output_counts: *const usize,
+        label: u64,
+        in_place: u32,
     }
     Context = "dist_context" {
         size: usize,
@@ -196,8 +200,7 @@ unsafe impl Sync for Table {}
 
 /// Copies a struct that starts with its size. Fields that it is too short to hold are zero.
 ///
-/// Only the structs that a plugin fills in need this: every host has all of today's fields. Once
-/// a struct that the host fills in grows, the guest must read that with this too.
+/// The structs that a plugin fills in need this, and those of the host's that have grown.
 ///
 /// # Safety
 /// `source` points to as many bytes as its first word says, and `T` is valid as zeroes.

@@ -228,6 +228,8 @@ impl abi::Op {
             rows: op.rows,
             input_counts: counts(op.input_counts),
             output_counts: counts(op.output_counts),
+            label: op.label,
+            in_place: op.in_place.into(),
         }
     }
 
@@ -249,6 +251,7 @@ impl abi::Op {
             op.reduce = Some(known("reduce op", self.reduce, ReduceOp::from_code)?);
         }
         (op.peer, op.tag, op.rows) = (self.peer, self.tag, self.rows);
+        (op.label, op.in_place) = (self.label, self.in_place != 0);
         // SAFETY: the caller's promise.
         unsafe {
             op.input_counts = slice(self.input_counts, members);

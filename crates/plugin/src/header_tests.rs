@@ -31,6 +31,7 @@ fn facts() -> Vec<(String, usize)> {
     }
     constants!(OK, FAILED, NONE, MEMORY_HOST, MEMORY_CUDA, SPLIT, SHRINK);
     constants!(HAS_PEER, HAS_SEQUENCE, HAS_VENDOR_CODE, HAS_REPORTER, EXACT_INTEGER_AVG);
+    constants!(COMPARES_LABELS, WORKS_IN_PLACE);
     facts
 }
 

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 
 use crate::method::{Handler, check_name, erase};
 use crate::node::Node;
-use crate::payload::Payload;
 use crate::{Among, Context, HandlerError, Member, Method, Reply, Roles, Target, invalid, lock};
+use dist_core::codec::Payload;
 
 /// A handle on this process's place in an RPC world, which any thread may clone and use.
 ///

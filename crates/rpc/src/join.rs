@@ -16,9 +16,9 @@ use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
 use crate::master::{MasterRequest, Welcome};
 use crate::net::dialing::Dialing;
 use crate::node::{Membership, Node};
-use crate::payload::Payload;
 use crate::roster::MemberInfo;
 use crate::{Builder, Member, Rpc};
+use dist_core::codec::Payload;
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// How long a master that found a mismatch stays, so that members still starting learn of it.

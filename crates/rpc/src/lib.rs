@@ -32,7 +32,6 @@
 
 mod agent;
 mod builder;
-mod bytes;
 mod join;
 pub mod limits;
 mod master;
@@ -40,25 +39,22 @@ mod method;
 mod net;
 mod node;
 mod partitions;
-mod payload;
 mod pool;
 mod reply;
 mod roles;
 mod roster;
 mod serve;
 mod shutdown;
-mod spare;
 mod spin;
 mod together;
 
 pub use agent::Agent;
 pub use builder::Builder;
-pub use bytes::Bytes;
 #[doc(no_inline)]
 pub use dist_core::auth::{Credentials, Token};
 use dist_core::fork::lock;
 #[doc(no_inline)]
-pub use dist_core::{Error, ErrorKind, Result};
+pub use dist_core::{Bytes, Error, ErrorKind, Result};
 pub use method::{Context, HandlerError, Method};
 #[cfg(fuzzing)]
 pub use net::frame::fuzz_frames;

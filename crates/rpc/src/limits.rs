@@ -1,7 +1,7 @@
 //! What RPC refuses, and where it makes a caller wait. Every limit is inclusive.
 
 /// Bytes in one call's arguments, in one result, and in all values of one round together.
-pub const MESSAGE_BYTES: usize = 1 << 30;
+pub const MESSAGE_BYTES: usize = dist_core::codec::MOST_BYTES;
 /// Bytes in the name of a method or a group.
 pub const NAME_BYTES: usize = 255;
 /// Members of all roles together.

@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::limits::NAME_BYTES;
-use crate::payload::Payload;
 use crate::{Agent, Member, invalid};
+use dist_core::codec::Payload;
 
 /// Any error that a handler returns. The caller gets its text, and that of its sources.
 pub type HandlerError = Box<dyn std::error::Error + Send + Sync>;

@@ -25,12 +25,12 @@ use crate::net::dialing::Dialing;
 use crate::net::frame::Kind;
 use crate::net::mailbox::Mailbox;
 use crate::net::reactor::Reactor;
-use crate::payload::Payload;
 use crate::pool::Pool;
 use crate::reply::Slot;
 use crate::roster::{MemberInfo, Roster};
 use crate::spin::Spinner;
 use crate::{Member, Reply, Target, invalid, lock, serve, shut_down};
+use dist_core::codec::Payload;
 
 /// What a process gets by joining.
 pub(crate) struct Membership {

@@ -15,10 +15,10 @@ use dist_core::fork::Owner;
 use dist_net::Deadline;
 use serde::de::DeserializeOwned;
 
-use crate::payload::Payload;
 use crate::roster::MemberInfo;
 use crate::spin::Spinner;
 use crate::{invalid, lock};
+use dist_core::codec::Payload;
 
 /// What a call's [`Reply`] shares with the connection that will fill it.
 #[derive(Debug)]

@@ -9,10 +9,10 @@ use dist_core::{Error, ErrorKind, Result};
 use crate::net::channel::PeerChannel;
 use crate::net::frame::Head;
 use crate::node::Node;
-use crate::payload::Payload;
 use crate::roster::MemberInfo;
 use crate::spin::Moment;
 use crate::{Agent, Context, invalid, lock};
+use dist_core::codec::Payload;
 
 thread_local! {
     static NEXT_DEPTH: Cell<u8> = const { Cell::new(0) };

@@ -12,8 +12,8 @@ use dist_store::TcpServer;
 
 use crate::master::{MasterRequest, Scope};
 use crate::node::Node;
-use crate::payload::Payload;
 use crate::{Agent, Builder, Role, Roles, lock};
+use dist_core::codec::Payload;
 
 /// This process's membership of an RPC world. It dereferences to the [`Agent`] that makes calls.
 ///

@@ -14,9 +14,9 @@ use crate::master::{Gathered, MasterRequest, Scope};
 use crate::net::channel::PeerChannel;
 use crate::net::frame::Kind;
 use crate::node::Node;
-use crate::payload::Payload;
 use crate::reply::Slot;
 use crate::{Agent, Context, HandlerError, Method, Reply, invalid, lock, shut_down};
+use dist_core::codec::Payload;
 
 /// How long past a deadline to wait for the master to say who was missing.
 const MASTER_GRACE: Duration = Duration::from_secs(5);

@@ -150,6 +150,8 @@ impl Memory {
             // writes a source or reads a target meanwhile.
             unsafe {
                 match *work {
+                    // An all-gather in place has its own part already.
+                    Work::Copy { .. } if self.sources[0] == result => {}
                     Work::Copy { to, .. } if to.len >= self.uncached_bytes => {
                         stream::copy(self.sources[0], result, to.len)
                     }

@@ -53,7 +53,7 @@ pub fn fuzz_protocol(mut script: &[u8]) {
         let rank = peers.iter().position(|&it| it == ME).expect("this rank is in all");
         Arc::new(Members::new(rank, peers.into(), peers.into()))
     };
-    let call = Signature::from_words([OpKind::Barrier as u64 | 1 << 21, 0, 0]);
+    let call = Signature::from_words([OpKind::Barrier as u64 | 1 << 23, 0, 0]);
     let status = |_| Status { call, next: 1, pending: None };
     let (mut protocol, mut now) = (Protocol::new(members(0)), Duration::ZERO);
     let mut asked = BTreeSet::new();
@@ -162,7 +162,7 @@ mod tests {
                     10 => Message::Drain { closing: b > a },
                     _ => {
                         let position =
-                            Position { version: b, call: [b << 21 | kind, a, b], next: b };
+                            Position { version: b, call: [b << 23 | kind, a, b], next: b };
                         let (places, left) = (peer..kind as usize - 10, b as usize..peer);
                         let digest = Digest {
                             positions: vec![(position, vec![places, left.clone()])],

@@ -91,7 +91,7 @@ macro_rules! integers {
 }
 
 floats!(f32, f64);
-integers!(i8, u8, i32, u32, i64, u64, i128);
+integers!(i8, u8, i16, u16, i32, u32, i64, u64, i128);
 
 pub(super) trait Combine<A> {
     fn apply(a: A, b: A) -> A;

@@ -37,7 +37,7 @@ macro_rules! sums {
 }
 
 // Each holds the sum of 2²³ elements or more.
-sums!(i32: i8, u8; i64: i32, u32; i128: i64, u64;);
+sums!(i32: i8, u8; i64: i16, u16, i32, u32; i128: i64, u64;);
 
 /// The kernel for elements of `T` and partial sums of `W`. One build serves all processors, since
 /// none divides integers by the vector.

@@ -74,6 +74,7 @@ impl Stage {
 pub(crate) fn partial_size(dtype: DType, op: Option<ReduceOp>) -> usize {
     match (dtype, op) {
         (DType::F16 | DType::BF16, _) => 4,
+        (DType::I16 | DType::U16, Some(ReduceOp::Avg)) => 8,
         (_, Some(ReduceOp::Avg)) if dtype.is_integer() => (2 * dtype.size()).max(4),
         _ => dtype.size(),
     }
@@ -130,13 +131,17 @@ impl Reducer {
             DType::BF16 => self.halves::<bf16>(stage),
             DType::I8 if is_mean => mean::kernel::<i8, i32>(stage),
             DType::U8 if is_mean => mean::kernel::<u8, i32>(stage),
+            DType::I16 if is_mean => mean::kernel::<i16, i64>(stage),
+            DType::U16 if is_mean => mean::kernel::<u16, i64>(stage),
             DType::I32 if is_mean => mean::kernel::<i32, i64>(stage),
             DType::U32 if is_mean => mean::kernel::<u32, i64>(stage),
             DType::I64 if is_mean => mean::kernel::<i64, i128>(stage),
             DType::U64 if is_mean => mean::kernel::<u64, i128>(stage),
             DType::I8 => self.signed::<i8, u8>(),
+            DType::I16 => self.signed::<i16, u16>(),
             DType::I32 => self.signed::<i32, u32>(),
             DType::I64 => self.signed::<i64, u64>(),
+            DType::U16 => self.unsigned::<u16>(),
             DType::U32 => self.unsigned::<u32>(),
             DType::U64 => self.unsigned::<u64>(),
             _ => self.unsigned::<u8>(),
@@ -214,5 +219,6 @@ trait Bits:
 }
 
 impl Bits for u8 {}
+impl Bits for u16 {}
 impl Bits for u32 {}
 impl Bits for u64 {}

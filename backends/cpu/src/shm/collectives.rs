@@ -229,6 +229,7 @@ impl Running<'_, '_> {
         let dealt = |rank| Self::position(size, cut, rank, me);
         let collect = |rank: usize, part: Range<usize>, is_dealt: bool| {
             let from = match rank == me {
+                true if self.op.in_place => return,
                 true => input.ptr.wrapping_add(mine.start).cast_const(),
                 false => (self.board.posted_by(rank, cut.span)).wrapping_add(if is_dealt {
                     dealt(rank)

@@ -104,7 +104,12 @@ impl DerefMut for OwnPart {
     }
 }
 
-impl SharedMemory for OwnPart {}
+impl SharedMemory for OwnPart {
+    fn part_of(&self, rank: usize) -> Option<*const u8> {
+        let Region { map, stride, .. } = &*self.region;
+        (rank < map.len() / stride).then(|| self.region.part(rank).cast_const())
+    }
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Regions {

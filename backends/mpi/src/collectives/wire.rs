@@ -1,8 +1,8 @@
 //! The form in which elements are handed to MPI, so that its built-in ops give our results.
 //!
 //! - Halves become `f32`, and are rounded once, on the way back.
-//! - Bytes become 32 bits wide, since Open MPI's vector code saturates narrow sums.
-//! - The integers of an average become twice as wide, so that their sum is exact. MPI has no
+//! - Narrow integers become 32 bits wide, since Open MPI's vector code saturates narrow sums.
+//! - The integers of an average become at least twice as wide, so that their sum is exact. MPI has no
 //!   128-bit type, so a 64-bit one becomes two words, which sum its upper and its lower half.
 //! - For min and max, everything becomes a signed integer of the same order. MPI leaves NaN and
 //!   signed zeros open, and releases of both Open MPI and MPICH compare unsigned types as signed.
@@ -54,6 +54,7 @@ impl Wire {
     /// Bytes per element.
     pub(super) fn width(self) -> usize {
         match self.dtype.size() {
+            2 if self.averages_integers() => 8,
             size if self.averages_integers() => (2 * size).max(4),
             size if self.reduces() => size.max(4),
             size => size,
@@ -113,12 +114,16 @@ impl Wire {
         let key = |x: f32| if x.is_nan() { nan32 } else { reorder!(x.to_bits(), i32) };
         let is_mean = self.averages_integers();
         match (self.dtype, self.compares()) {
+            (DType::I16, _) if is_mean => map(from, to, |x: i16| i64::from(x)),
+            (DType::U16, _) if is_mean => map(from, to, |x: u16| i64::from(x)),
             (DType::I32, _) if is_mean => map(from, to, |x: i32| i64::from(x)),
             (DType::U32, _) if is_mean => map(from, to, |x: u32| i64::from(x)),
             (DType::I64, _) if is_mean => map(from, to, |x: i64| halve(x.into())),
             (DType::U64, _) if is_mean => map(from, to, |x: u64| halve(x.into())),
             (DType::I8, _) => map(from, to, |x: i8| i32::from(x)),
-            (DType::U8, _) => map(from, to, |x: u8| i32::from(x)),
+            (DType::U8 | DType::Bool, _) => map(from, to, |x: u8| i32::from(x)),
+            (DType::I16, _) => map(from, to, |x: i16| i32::from(x)),
+            (DType::U16, _) => map(from, to, |x: u16| i32::from(x)),
             (DType::F16, false) => map(from, to, f16::to_f32),
             (DType::BF16, false) => map(from, to, bf16::to_f32),
             (DType::F16, true) => map(from, to, |x: f16| key(x.to_f32())),
@@ -144,7 +149,13 @@ impl Wire {
         let is_mean = self.averages_integers();
         // A mean fits its type, so signed and unsigned ones have the same low bits.
         match (self.dtype, self.compares()) {
-            (DType::I8 | DType::U8, _) => map(from, to, |x: i32| (x / n as i32) as u8),
+            (DType::I8 | DType::U8 | DType::Bool, _) => {
+                map(from, to, |x: i32| (x / n as i32) as u8)
+            }
+            (DType::I16 | DType::U16, _) if is_mean => {
+                map(from, to, |x: i64| (x / n as i64) as u16)
+            }
+            (DType::I16 | DType::U16, _) => map(from, to, |x: i32| x as u16),
             (DType::I32 | DType::U32, _) if is_mean => {
                 map(from, to, |x: i64| (x / n as i64) as u32)
             }

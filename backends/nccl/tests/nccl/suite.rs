@@ -24,6 +24,7 @@ pub(crate) fn promised(deterministic: bool) -> Suite {
     let always = [
         Promise::BitwiseReductions,
         Promise::IntegerAverages,
+        Promise::ShortIntegerReductions,
         Promise::Tags,
         Promise::IndependentProgress,
     ];

@@ -3,7 +3,7 @@
 use std::ops::DerefMut;
 use std::time::Instant;
 
-use dist_core::{Buf, BufMut, Error, ErrorKind, Group, ReduceOp, Result};
+use dist_core::{Buf, BufMut, DType, Error, ErrorKind, Group, ReduceOp, Result};
 
 use super::Args;
 use super::pattern::Inputs;
@@ -96,7 +96,7 @@ impl<'a> Case<'a> {
 
     fn refill(&mut self) {
         self.inputs().of_rank(self.group.rank()).fill(&mut self.input);
-        self.output.fill(0xff);
+        self.output.fill(if self.inputs().dtype == DType::Bool { 1 } else { 0xff });
     }
 
     fn repeat(&mut self, calls: usize) -> Result<()> {

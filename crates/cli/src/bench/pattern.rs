@@ -23,6 +23,7 @@ impl Inputs {
     fn value(self, rank: usize, index: usize) -> i64 {
         match self.reduce {
             ReduceOp::Product => 1 + i64::from(index % self.ranks == rank),
+            _ if self.dtype == DType::Bool => i64::from((index + rank) % 3 == 0),
             _ if self.dtype.size() < 4 => ((index + rank) % 3) as i64,
             _ => (index + rank + 1) as i64,
         }
@@ -57,6 +58,7 @@ impl Inputs {
                 DType::F64 => (value as f64 / divisor as f64).to_ne_bytes().to_vec(),
                 DType::F16 => f16::from_f32(float).to_ne_bytes().to_vec(),
                 DType::BF16 => bf16::from_f32(float).to_ne_bytes().to_vec(),
+                _ if width == 2 => ((value / divisor) as u16).to_ne_bytes().to_vec(),
                 _ if width == 1 => vec![(value / divisor) as u8],
                 _ if width == 4 => ((value / divisor) as u32).to_ne_bytes().to_vec(),
                 _ => (value / divisor).to_ne_bytes().to_vec(),

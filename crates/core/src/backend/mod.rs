@@ -40,6 +40,12 @@ pub trait Backend: Debug + Send + Sync {
     /// Never panics.
     fn probe(&self, options: &GroupOptions) -> Result<String>;
 
+    /// Whether its communicators take an all-gather or reduce-scatter [in place](Op::in_place). If
+    /// not, they get a broadcast or a reduce for each rank. One with [`Progress`] must.
+    fn works_in_place(&self) -> bool {
+        false
+    }
+
     /// Connects this rank to the other members, which all make the same call.
     ///
     /// Settings that choose an algorithm must be compared across ranks here. A group of one rank
@@ -214,7 +220,13 @@ pub enum Derivation<'a> {
 }
 
 /// Zeroed memory, aligned to 8 bytes or more, that a communicator can reduce with no staging copy.
-pub trait SharedMemory: DerefMut<Target = [u8]> + Debug + Send + Sync {}
+pub trait SharedMemory: DerefMut<Target = [u8]> + Debug + Send + Sync {
+    /// Where the same allocation of `rank` is mapped in this process, if it is.
+    fn part_of(&self, rank: usize) -> Option<*const u8> {
+        let _ = rank;
+        None
+    }
+}
 
 /// One rank's connection to a group.
 ///
@@ -223,7 +235,8 @@ pub trait SharedMemory: DerefMut<Target = [u8]> + Debug + Send + Sync {}
 /// # Safety
 /// Once [`run`](Self::run) returns, even with an error, the implementation must never touch the
 /// ops' host buffers again; device buffers only through work enqueued on their stream. It must
-/// not write inputs or anything outside the outputs.
+/// not write inputs, the root's buffer in a broadcast, or anything outside the outputs. It must
+/// write only 0 and 1 to bools.
 pub unsafe trait Communicator: Debug + Send + Sync {
     /// Runs `ops`: collectives, one after the other, or else sends and receives, all at once.
     ///

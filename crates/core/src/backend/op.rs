@@ -25,8 +25,9 @@ pub struct Op<'a> {
     /// What is read. It is empty in a receive, and meaningless in a scatter but at the root.
     pub input: RawBuf,
     /// What is written; it has `input`'s dtype, device and stream. It either is `input` (always
-    /// in broadcast and reduce, sometimes in all-reduce) or does not overlap it. It is empty in a
-    /// send, and must be left alone in gather and reduce but at the root.
+    /// in broadcast and reduce, sometimes in all-reduce) or does not overlap it, unless the op is
+    /// [`in_place`](Self::in_place). It is empty in a send,
+    /// and must be left alone in gather and reduce but at the root.
     pub output: RawBuf,
     /// How to combine elements, in the kinds that do.
     pub reduce: Option<ReduceOp>,
@@ -50,6 +51,12 @@ pub struct Op<'a> {
     /// Set in a collective whose only purpose is to compare a call on a device. [`Signature::of`]
     /// then gives that call's.
     pub stands_for: Option<&'a Signature>,
+    /// Whether an even all-gather's input is this rank's part of its output, or an even
+    /// reduce-scatter's output this rank's part of its input.
+    pub in_place: bool,
+    /// To a backend, only one more thing that the ranks of a collective must agree on. It is 0 for
+    /// a call with no [label](crate::Call::label).
+    pub label: u64,
 }
 
 impl Op<'_> {
@@ -69,6 +76,8 @@ impl Op<'_> {
             envelope: None,
             any_peer: false,
             stands_for: None,
+            in_place: false,
+            label: 0,
         }
     }
 

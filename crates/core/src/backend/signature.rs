@@ -5,15 +5,17 @@ use std::fmt::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::Op;
-use crate::{DType, Error, ErrorKind, OpKind, ReduceOp};
+use crate::{DType, Error, ErrorKind, Label, OpKind, ReduceOp};
 
 /// A call without its buffers. In a collective it is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signature([u64; 3]);
 
 const UNEVEN: u64 = 1 << 20;
+/// Two bits say what kind of label there is, and its number is the upper half of the last word.
+const LABEL_SHIFT: u32 = 21;
 const ANY_PEER: u64 = u32::MAX as u64;
-const SEQUENCE_SHIFT: u32 = 21;
+const SEQUENCE_SHIFT: u32 = 23;
 
 impl Signature {
     /// The signature of `op` as its group's collective number `sequence` (0 for send and receive).
@@ -43,8 +45,18 @@ impl Signature {
             | (op.input.dtype as u64) << 8
             | op.reduce.map_or(0, |reduce| reduce as u64) << 16
             | if uneven { UNEVEN } else { 0 }
+            | (op.label >> 32 & 3) << LABEL_SHIFT
             | sequence << SEQUENCE_SHIFT;
+        let detail = if op.label == 0 { detail } else { op.label << 32 | u64::from(detail as u32) };
         Self([head, count as u64, detail])
+    }
+
+    /// The same call with no label, and its label.
+    fn split_label(self) -> Option<(Self, Label)> {
+        let [head, count, detail] = self.0;
+        let kind = Some(head >> LABEL_SHIFT & 3).filter(|&kind| kind != 0)?;
+        let rest = Self([head ^ kind << LABEL_SHIFT, count, u64::from(detail as u32)]);
+        Some((rest, Label(kind << 32 | detail >> 32)))
     }
 
     /// The form that travels with messages.
@@ -120,6 +132,9 @@ pub fn fingerprint(numbers: impl IntoIterator<Item = usize>) -> u64 {
 impl fmt::Display for Signature {
     /// Such as `all_reduce #41 (f32, sum, count 1024)`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((call, label)) = self.split_label() {
+            return write!(f, "{call} with {label}");
+        }
         let [head, count, detail] = self.0;
         let (Some(kind), Some(dtype)) = (self.kind(), self.dtype()) else {
             return f.write_str("an unknown call");

@@ -5,16 +5,22 @@
 //! tagged and flattened types work. Extension types hold what MessagePack would confuse or lacks.
 //! Reading refuses to round a number, to skip a field and to leave anything over.
 
+mod bytes;
+mod packed;
+mod payload;
 mod read;
+pub mod spare;
 mod write;
 
+pub use bytes::Bytes;
+pub use payload::{LARGE, MOST_BYTES, Payload, decode_attached};
 use serde::Serialize;
 pub use serde::de::value::Error;
 use serde::de::{DeserializeOwned, Error as _};
 
 /// The name of a newtype struct that stays one when it is read, where others are just their
 /// contents. It is the name that other MessagePack libraries give an extension value.
-pub const OPAQUE: &str = "_ExtStruct";
+const OPAQUE: &str = "_ExtStruct";
 
 /// How many collections, structs, variants, `Some`s and newtypes may enclose a value. Serde
 /// recurses, so this keeps it within a thread's stack.
@@ -29,6 +35,8 @@ mod extension {
     /// Big-endian integers that do not fit 64 bits.
     pub(super) const I128: i8 = 3;
     pub(super) const U128: i8 = 4;
+    /// Plus a dtype's code: holds the memory of a sequence of such numbers.
+    pub(super) const PACKED: i8 = 64;
 }
 
 /// The encoding of `value`.

@@ -6,12 +6,13 @@ use rmp::Marker;
 use serde::de::value::{MapAccessDeserializer, SeqDeserializer, StrDeserializer};
 use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, SeqAccess, Visitor};
 
-use super::{Error, deeper, extension};
+use super::{Error, deeper, extension, packed};
+use crate::DType;
 
 type Result<T> = std::result::Result<T, Error>;
 
 /// A scalar, or the start of an array or a map.
-enum Head<'de> {
+pub(super) enum Head<'de> {
     Nil,
     Bool(bool),
     Unsigned(u64),
@@ -31,7 +32,7 @@ fn cut_short() -> Error {
 }
 
 #[inline]
-fn fixed<const N: usize>(rest: &mut &[u8]) -> Result<[u8; N]> {
+pub(super) fn fixed<const N: usize>(rest: &mut &[u8]) -> Result<[u8; N]> {
     let (bytes, after) = rest.split_first_chunk().ok_or_else(cut_short)?;
     *rest = after;
     Ok(*bytes)
@@ -115,6 +116,11 @@ fn text(bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(Error::custom)
 }
 
+#[inline]
+fn packed_dtype(extension: i8) -> Option<DType> {
+    DType::from_code(extension.checked_sub(extension::PACKED)?.try_into().ok()?)
+}
+
 #[cold]
 fn inexact(number: impl Debug, float: &str) -> Error {
     Error::custom(format_args!("{number:?} has no exact {float}"))
@@ -127,6 +133,8 @@ pub(super) struct Reader<'de> {
     entry: Option<&'de [u8]>,
     /// The name of the struct that was begun last.
     name: Option<&'static str>,
+    /// Set if `rest` is the memory of such numbers.
+    packed: Option<DType>,
 }
 
 impl<'de> Reader<'de> {
@@ -136,7 +144,7 @@ impl<'de> Reader<'de> {
         depth: usize,
         read: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let mut reader = Self { rest: bytes, depth, entry: None, name: None };
+        let mut reader = Self { rest: bytes, depth, entry: None, name: None, packed: None };
         let value = read(&mut reader)?;
         match reader.rest.len() {
             0 => Ok(value),
@@ -147,7 +155,10 @@ impl<'de> Reader<'de> {
     #[inline]
     fn head(&mut self) -> Result<Head<'de>> {
         self.entry = None;
-        Head::take(&mut self.rest)
+        match self.packed {
+            None => Head::take(&mut self.rest),
+            Some(dtype) => packed::take(dtype, &mut self.rest),
+        }
     }
 
     #[inline]
@@ -202,7 +213,12 @@ impl<'de> Reader<'de> {
             extension::OPAQUE => inner.nested(|inner| visitor.visit_newtype_struct(inner)),
             extension::I128 => visitor.visit_i128(i128::from_be_bytes(fixed(&mut inner.rest)?)),
             extension::U128 => visitor.visit_u128(u128::from_be_bytes(fixed(&mut inner.rest)?)),
-            _ => Err(Error::custom(format_args!("the extension type {kind} is unknown"))),
+            _ => {
+                let unknown =
+                    || Error::custom(format_args!("the extension type {kind} is unknown"));
+                let dtype = *inner.packed.insert(packed_dtype(kind).ok_or_else(unknown)?);
+                inner.items(bytes.len() / dtype.size(), |items| visitor.visit_seq(items))
+            }
         })
     }
 }
@@ -245,7 +261,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        if !is_nil_within_somes(self.rest) {
+        if self.packed.is_some() || !is_nil_within_somes(self.rest) {
             return self.nested(|reader| visitor.visit_some(reader));
         }
         match self.head()? {
@@ -266,7 +282,14 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
-        match self.head()? {
+        let head = self.head()?;
+        if let Head::Extension(kind, bytes) = head
+            && let Some(dtype) = packed_dtype(kind).filter(|it| bytes.len() % it.size() == 0)
+            && let Some(vector) = packed::vector::<V>(dtype, bytes)
+        {
+            return Ok(vector);
+        }
+        match head {
             Head::Bin(bytes) => {
                 SeqDeserializer::new(bytes.iter().copied()).deserialize_any(visitor)
             }

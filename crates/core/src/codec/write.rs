@@ -4,7 +4,7 @@ use rmp::encode::{self as msgpack, ByteBuf};
 use serde::ser::{self, Error as _, Serialize, Serializer};
 
 use super::read::is_nil_within_somes;
-use super::{Error, OPAQUE, deeper, extension};
+use super::{Error, OPAQUE, deeper, extension, packed, spare};
 
 type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -40,6 +40,18 @@ impl Writer {
     #[inline]
     fn position(&self) -> usize {
         self.out.as_slice().len()
+    }
+
+    /// Makes room for `bytes` and a little more, in used memory if they are many.
+    #[inline]
+    fn reserve(&mut self, bytes: usize) -> &mut Vec<u8> {
+        let out = self.out.as_mut_vec();
+        if bytes > out.capacity() {
+            let mut larger = spare::take(out.len() + bytes + bytes.min(4096));
+            larger.extend_from_slice(out);
+            *out = larger;
+        }
+        out
     }
 
     fn nested(&mut self, value: &(impl Serialize + ?Sized)) -> Result {
@@ -195,6 +207,25 @@ impl<'a> Serializer for &'a mut Writer {
     #[inline]
     fn serialize_seq(self, len: Option<usize>) -> Result<Items<'a>> {
         self.begin(None, false, len.unwrap_or(0))
+    }
+
+    #[inline]
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result {
+        let mut items = items.into_iter();
+        let len = Some(items.size_hint().0).filter(|&len| items.size_hint().1 == Some(len));
+        let Some((dtype, len)) = packed::dtype_of::<I::Item>().zip(len) else {
+            let mut all = self.serialize_seq(len)?;
+            items.try_for_each(|item| all.add(&item))?;
+            return all.finish();
+        };
+        deeper(self.depth)?;
+        let (bytes, kind) = (len.saturating_mul(dtype.size()), extension::PACKED + dtype as i8);
+        let Ok(_) = msgpack::write_ext_meta(&mut self.out, length(bytes)?, kind);
+        let (end, out) = (self.position() + bytes, self.reserve(bytes));
+        packed::append(items, out);
+        (out.len() == end)
+            .then_some(())
+            .ok_or_else(|| Error::custom("a sequence has another length than it says"))
     }
 
     #[inline]

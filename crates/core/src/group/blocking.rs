@@ -30,6 +30,8 @@ blocking! {
     broadcast(buffer: impl Into<BufMut<'a, T>>, root: usize);
     /// Joins all ranks' inputs on every rank.
     all_gather(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>);
+    /// Joins all ranks' parts of `buffer` on every rank.
+    all_gather_in_place(buffer: impl Into<BufMut<'a, T>>);
     /// Joins inputs of different lengths on every rank.
     all_gather_uneven(
         input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, counts: &'a [usize]
@@ -42,6 +44,8 @@ blocking! {
     scatter(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, root: usize);
     /// Reduces the inputs, and gives each rank an equal part of the result.
     reduce_scatter(input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, op: ReduceOp);
+    /// Reduces the buffers, and leaves each rank its part of the result in its own.
+    reduce_scatter_in_place(buffer: impl Into<BufMut<'a, T>>, op: ReduceOp);
     /// Reduces the inputs, and gives rank `r` `counts[r]` elements of the result.
     reduce_scatter_uneven(
         input: impl Into<Buf<'a, T>>, output: impl Into<BufMut<'a, T>>, counts: &'a [usize], op: ReduceOp

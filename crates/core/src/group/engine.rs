@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::device::OnDevice;
+use super::in_place::rank_by_rank;
 use super::lanes::Lanes;
 use super::rows::{Transposition, has_rows, row_by_row};
 use super::sequence::{Inside, Refusals, Refused, Sequence, Site};
 use super::shrink::Lineage;
 use super::validate::{self, refusal};
 use super::world::World;
-use crate::backend::{Communicator, Context, Op, SharedMemory};
+use crate::backend::{Backend, Communicator, Context, Op, SharedMemory};
 use crate::flight::Recorder;
 use crate::fork::Owner;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
@@ -91,11 +92,14 @@ impl Engine {
         }
     }
 
+    fn backend_for(&self, device: Device) -> &dyn Backend {
+        let backends = &self.world.backends;
+        &**backends.device.as_ref().filter(|_| device != Device::Host).unwrap_or(&backends.host)
+    }
+
     #[cold]
     pub(super) fn lacks(&self, device: Device, ability: &str) -> Error {
-        let backends = &self.world.backends;
-        let on_device = backends.device.as_ref().filter(|_| device != Device::Host);
-        let name = on_device.unwrap_or(&backends.host).name();
+        let name = self.backend_for(device).name();
         Error::new(ErrorKind::Unsupported, format!("the {name} backend cannot {ability}"))
     }
 
@@ -242,8 +246,8 @@ impl Engine {
         }
         // SAFETY: the caller's promise is passed on.
         let outcome = unsafe {
-            match ops.iter().any(has_rows) {
-                true => self.execute_by_rows(ops, caller),
+            match ops.iter().any(|op| has_rows(op) || op.in_place) {
+                true => self.execute_in_parts(ops, caller),
                 false => self.submit(ops, caller),
             }
         };
@@ -294,8 +298,11 @@ impl Engine {
     /// # Safety
     /// As for [`execute`](Self::execute).
     #[cold]
-    unsafe fn execute_by_rows(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
-        // SAFETY: rows are disjoint parts of the caller's buffers, which outlive this call.
+    unsafe fn execute_in_parts(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
+        let works_in_place = self.backend_for(ops[0].input.device).works_in_place();
+        let by_rank = (!works_in_place).then(|| rank_by_rank(ops, self.size()));
+        let ops = by_rank.as_deref().unwrap_or(ops);
+        // SAFETY: these are disjoint parts of the caller's buffers, which outlive this call.
         unsafe {
             if ops[0].input.device != Device::Host {
                 return ops.iter().try_for_each(|op| self.submit(&row_by_row(op), caller));

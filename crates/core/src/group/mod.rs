@@ -6,6 +6,7 @@ mod comparisons;
 mod device;
 mod engine;
 mod form;
+mod in_place;
 mod lanes;
 mod pending;
 mod rendezvous;
@@ -32,7 +33,7 @@ use std::time::Duration;
 use engine::{Caller, Engine};
 pub use pending::Pending;
 pub(crate) use rows::Transposition;
-pub use scope::Scope;
+pub use scope::{Loan, Scope};
 pub use shared::SharedBuffer;
 pub use watch::Watch;
 pub use work::{Work, wait_any};
@@ -123,9 +124,9 @@ impl Group {
     #[inline(always)]
     #[track_caller]
     #[allow(unsafe_code)]
-    pub fn run(&self, call: Call<'_>) -> Result<()> {
+    pub fn run(&self, mut call: Call<'_>) -> Result<()> {
         // SAFETY: the call borrows its buffers, and is ours.
-        unsafe { self.run_ops(std::slice::from_ref(&call.0)) }
+        unsafe { self.run_ops(Call::ops(std::slice::from_mut(&mut call), self)) }
     }
 
     /// Runs collectives one after the other, or sends and receives all at once, so that they
@@ -134,7 +135,7 @@ impl Group {
     #[allow(unsafe_code)]
     pub fn batch(&self, calls: &mut [Call<'_>]) -> Result<()> {
         // SAFETY: the calls borrow their buffers, and we borrow the calls exclusively.
-        unsafe { self.run_ops(Call::ops(calls)) }
+        unsafe { self.run_ops(Call::ops(calls, self)) }
     }
 
     /// Inlined, so that the checks which a call's types settle cost nothing.
@@ -158,16 +159,24 @@ impl Group {
 
     /// Ends the group on every rank, and wakes every wait in it. Any thread may call this.
     pub fn abort(&self, reason: &str) {
-        if self.engine.owner.is_inherited() {
-            return;
+        let rank = self.global_rank();
+        let error = Error::new(ErrorKind::Aborted, format!("rank {rank} aborted ({reason})"));
+        self.fail(error.with_peer(rank).with_group(self.name()));
+    }
+
+    /// Ends the group with `error` unless it has failed, and returns the first cause.
+    #[doc(hidden)]
+    pub fn fail(&self, error: Error) -> Error {
+        match self.engine.owner.check() {
+            Ok(()) => self.engine.poison(self.failure().unwrap_or(error)),
+            Err(inherited) => inherited,
         }
-        let failure = self.failure().unwrap_or_else(|| {
-            let rank = self.global_rank();
-            Error::new(ErrorKind::Aborted, format!("rank {rank} aborted ({reason})"))
-                .with_peer(rank)
-                .with_group(self.name())
-        });
-        self.engine.poison(failure);
+    }
+
+    /// Whether the host backend keeps calls in flight by itself, and so can cancel a receive.
+    #[doc(hidden)]
+    pub fn has_progress(&self) -> bool {
+        self.engine.host.progress().is_some()
     }
 
     /// The failure that has ended this group, even if no call has met it yet.

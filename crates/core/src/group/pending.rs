@@ -197,7 +197,9 @@ impl Group {
     ) -> Result<Pending<B>> {
         let caller = self.caller();
         // SAFETY: the call borrows only from what is lent, or from what lives for ever.
-        lend(buffers, |buffers| unsafe { self.engine.start(&[make(buffers).0], caller) })
+        lend(buffers, |buffers| unsafe {
+            self.engine.start(Call::ops(&mut [make(buffers)], self), caller)
+        })
     }
 
     /// Like [`start`](Self::start), for a [batch](Self::batch).
@@ -209,7 +211,9 @@ impl Group {
     ) -> Result<Pending<B>> {
         let caller = self.caller();
         // SAFETY: as in `start`.
-        lend(buffers, |buffers| unsafe { self.engine.start(Call::ops(&make(buffers)), caller) })
+        lend(buffers, |buffers| unsafe {
+            self.engine.start(Call::ops(&mut make(buffers), self), caller)
+        })
     }
 }
 

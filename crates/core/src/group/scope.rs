@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use super::Group;
 use super::work::Work;
 use crate::backend::{Op, Request};
 use crate::fork::lock;
-use crate::{Call, Result};
+use crate::{Call, Error, Result};
 
 /// Where calls on borrowed buffers run in the background. See [`Group::scope`].
 #[derive(Debug)]
@@ -27,7 +28,22 @@ impl<'scope> Scope<'scope, '_> {
     #[inline(always)]
     #[track_caller]
     pub fn start(&'scope self, call: Call<'scope>) -> Result<Work> {
-        self.start_ops(&[call.0])
+        self.start_ops(Call::ops(&mut [call], self.group))
+    }
+
+    /// Starts the call that `make` builds on `buffers`, which can be used again within the scope
+    /// once the call has been [waited for](Loan::wait).
+    #[track_caller]
+    pub fn lend<B: ?Sized>(
+        &'scope self,
+        buffers: &'scope mut B,
+        make: impl for<'a> FnOnce(&'a mut B) -> Call<'a>,
+    ) -> Result<Loan<'scope, B>> {
+        let mut buffers = NonNull::from(buffers);
+        // SAFETY: `make` can keep the reference nowhere but in the call, and the loan gives out no
+        // other until that has ended.
+        let work = self.start(make(unsafe { buffers.as_mut() }))?;
+        Ok(Loan { work, buffers, borrow: PhantomData })
     }
 
     /// Starts `calls` as one [batch](Group::batch).
@@ -36,7 +52,7 @@ impl<'scope> Scope<'scope, '_> {
         &'scope self,
         calls: impl IntoIterator<Item = Call<'scope>>,
     ) -> Result<Work> {
-        self.start_ops(Call::ops(&Vec::from_iter(calls)))
+        self.start_ops(Call::ops(&mut Vec::from_iter(calls), self.group))
     }
 
     #[inline(always)]
@@ -62,6 +78,34 @@ impl<'scope> Scope<'scope, '_> {
             engine: self.group.engine.clone(),
         };
         lock(&self.started).iter().filter(|request| !request.is_well_done()).map(work).collect()
+    }
+}
+
+/// A call from [`Scope::lend`], and the buffers that it uses. If it is dropped the call goes on.
+#[derive(Debug)]
+pub struct Loan<'scope, B: ?Sized> {
+    work: Work,
+    buffers: NonNull<B>,
+    borrow: PhantomData<&'scope mut B>,
+}
+
+// SAFETY: it stands for an exclusive reference.
+unsafe impl<B: ?Sized + Send> Send for Loan<'_, B> {}
+// SAFETY: a shared reference gives no access to the buffers.
+unsafe impl<B: ?Sized> Sync for Loan<'_, B> {}
+
+impl<'scope, B: ?Sized> Loan<'scope, B> {
+    /// Waits for the call to end, and gives the buffers back if it succeeded.
+    pub fn wait(mut self) -> Result<&'scope mut B> {
+        self.work.wait()?;
+        // SAFETY: the call has ended, and it held the only other reference.
+        Ok(unsafe { self.buffers.as_mut() })
+    }
+}
+
+impl<B: ?Sized> AsRef<Work> for Loan<'_, B> {
+    fn as_ref(&self) -> &Work {
+        &self.work
     }
 }
 
@@ -97,6 +141,14 @@ impl Group {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
     ) -> Result<T> {
+        self.try_scope(body)
+    }
+
+    /// [`scope`](Self::scope), for a `body` with an error type of its own.
+    pub fn try_scope<'env, T, E: From<Error>>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
         let scope = Scope { group: self, started: Mutex::default(), invariant: PhantomData };
         let wait = WaitForAll(&scope);
         let abort = AbortIfPending(&scope);

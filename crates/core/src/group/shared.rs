@@ -1,10 +1,10 @@
 //! Buffers that already live in shared memory.
+#![allow(unsafe_code)]
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use super::Group;
-use super::values::zeroed;
 use crate::backend::{SharedMemory, disagreement};
 use crate::fork::Owner;
 use crate::{Element, Error, ErrorKind, Result};
@@ -29,6 +29,15 @@ impl<T> SharedBuffer<T> {
     pub fn is_shared(&self) -> bool {
         matches!(self.memory, Memory::Shared(_))
     }
+
+    /// Where the buffer of `rank` lies, for as long as this one lives, if this process has it mapped.
+    #[doc(hidden)]
+    pub fn part_of(&self, rank: usize) -> Option<*const u8> {
+        match &self.memory {
+            Memory::Shared(memory) => memory.part_of(rank),
+            Memory::Private(_) => None,
+        }
+    }
 }
 
 impl<T: Element> SharedBuffer<T> {
@@ -36,7 +45,8 @@ impl<T: Element> SharedBuffer<T> {
     #[cold]
     fn make_private(&mut self) {
         let mut words = vec![0_u64; size_of_val(&**self).div_ceil(8)];
-        bytemuck::cast_slice_mut(&mut words)[..self.len].copy_from_slice(self);
+        let bytes: &[u8] = bytemuck::cast_slice(self);
+        bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
         std::mem::forget(std::mem::replace(&mut self.memory, Memory::Private(words)));
     }
 }
@@ -45,10 +55,14 @@ impl<T: Element> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        match &self.memory {
-            Memory::Shared(bytes) => bytemuck::cast_slice(&bytes[..self.len * size_of::<T>()]),
-            Memory::Private(words) => &bytemuck::cast_slice(words)[..self.len],
-        }
+        let bytes = match &self.memory {
+            Memory::Shared(bytes) => &bytes[..],
+            Memory::Private(words) => bytemuck::cast_slice(words),
+        };
+        let start = bytes[..self.len * size_of::<T>()].as_ptr().cast::<T>();
+        assert!(start.is_aligned());
+        // SAFETY: the memory began as zeros, and only elements have been written to it.
+        unsafe { std::slice::from_raw_parts(start, self.len) }
     }
 }
 
@@ -57,12 +71,14 @@ impl<T: Element> DerefMut for SharedBuffer<T> {
         if self.owner.is_inherited() && self.is_shared() {
             self.make_private();
         }
-        match &mut self.memory {
-            Memory::Shared(bytes) => {
-                bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
-            }
-            Memory::Private(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
-        }
+        let bytes = match &mut self.memory {
+            Memory::Shared(bytes) => &mut bytes[..],
+            Memory::Private(words) => bytemuck::cast_slice_mut(words),
+        };
+        let start = bytes[..self.len * size_of::<T>()].as_mut_ptr().cast::<T>();
+        assert!(start.is_aligned());
+        // SAFETY: as for `deref`.
+        unsafe { std::slice::from_raw_parts_mut(start, self.len) }
     }
 }
 
@@ -93,4 +109,14 @@ impl Group {
         };
         Ok(SharedBuffer { memory, len, owner: self.engine.owner, element: PhantomData })
     }
+}
+
+/// `len` zeros, or an error where `vec!` would end the process.
+fn zeroed(len: usize) -> Result<Vec<u64>> {
+    let mut words = Vec::new();
+    words.try_reserve_exact(len).map_err(|cause| {
+        Error::new(ErrorKind::LimitExceeded, format!("cannot allocate {len} words: {cause}"))
+    })?;
+    words.resize(len, 0);
+    Ok(words)
 }

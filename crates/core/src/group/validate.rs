@@ -46,6 +46,11 @@ pub(super) fn check(op: &Op<'_>, first: &Op<'_>, rank: usize, size: usize) -> Re
         op.peer,
         size - 1
     );
+    require!(
+        !op.in_place || input.count.max(output.count).is_multiple_of(size),
+        "a buffer of {} elements cannot be cut into {size} equal parts; pad it",
+        op.input.count.max(op.output.count)
+    );
     let (input, output) = (("input", input.count), ("output", output.count));
     match (kind, op.input_counts, op.output_counts) {
         (OpKind::AllReduce, ..) => same_length(input, output),
@@ -80,6 +85,7 @@ pub(super) fn check(op: &Op<'_>, first: &Op<'_>, rank: usize, size: usize) -> Re
             same_length(input, output)
         }
         (OpKind::Send | OpKind::Recv, ..) => {
+            require!(op.label == 0, "only collectives take a label; give a message a tag");
             let has_peer = if op.any_peer { size > 1 } else { peer != rank };
             require!(has_peer, "a rank cannot send to or receive from itself; copy instead");
             Ok(())

@@ -8,11 +8,18 @@ use serde::de::DeserializeOwned;
 
 use super::Group;
 use super::validate::refusal;
-use crate::{Error, ErrorKind, OpKind, Result, codec};
+use crate::backend::Op;
+use crate::codec::{self, MOST_BYTES, Payload, spare};
+use crate::{Buf, Bytes, Call, Error, ErrorKind, OpKind, Result};
 
-const MOST_BYTES: u64 = 1 << 30;
-/// The length that a rank gives when it has no encoding, so that all fail and none waits.
+/// From this size on, copying [`Bytes`] costs more than a collective of their own.
+const APART_BYTES: usize = 128 << 10;
+/// What a rank announces when it has no encoding, so that all fail and none waits.
 const NO_ENCODING: u64 = u64::MAX;
+const TOO_LARGE: u64 = u64::MAX - 1;
+
+/// The length of a payload's body, and the number of its attachments.
+type Shape = (usize, usize);
 
 impl Group {
     /// Returns the root's `value` on every rank. The others' is ignored, and may be `None`.
@@ -25,28 +32,32 @@ impl Group {
         T: Serialize + DeserializeOwned,
     {
         let encoded = match value {
-            _ if root != self.rank() => Ok(Vec::new()),
+            _ if root != self.rank() => Ok(Payload::default()),
             Some(value) => encode(value),
             None => Err(refusal(format_args!("the root must give a value"))),
         };
-        let mut length = [length_of(&encoded)];
-        self.broadcast(&mut length, root)?;
-        let mut bytes = encoded.map_err(|error| self.engine.refused(OpKind::Broadcast, error))?;
-        let length = self.checked_length(length[0], root)?;
-        if root != self.rank() {
-            bytes = self.room_for(length)?;
+        let mut word = [announce(&encoded)];
+        self.broadcast(&mut word, root)?;
+        let own = encoded.map_err(|error| self.engine.refused(OpKind::Broadcast, error))?;
+        let (length, count) = self.shape(word[0], root)?;
+        let body = self.broadcast_bytes(Some(&own.body), length, root)?;
+        let mut lengths = Vec::from_iter(own.attachments.iter().map(|it| it.len()));
+        lengths.resize(count, 0);
+        if count > 0 {
+            self.broadcast(&mut lengths, root)?;
         }
-        self.broadcast(&mut bytes, root)?;
-        self.decode(&bytes, root)
+        let attachments = self.attachments(&own, &lengths, root, None)?;
+        self.decode(&body, attachments, root)
     }
 
     /// Returns all ranks' values, in rank order, on every rank.
     #[track_caller]
     pub fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let (bytes, lengths) = self.share_lengths(OpKind::AllGather, value)?;
+        let (own, lengths, counts) = self.share_shapes(OpKind::AllGather, value)?;
         let mut all = self.room_for(lengths.iter().sum())?;
-        self.all_gather_uneven(&bytes, &mut all, &lengths)?;
-        self.decode_all(&all, &lengths)
+        self.all_gather_uneven(&*own.body, &mut all, &lengths)?;
+        let attachments = self.all_attachments(&own, &counts, None)?;
+        self.decode_all(&all.into(), &lengths, attachments)
     }
 
     /// Returns all ranks' values, in rank order, on the root, and `None` elsewhere.
@@ -57,55 +68,143 @@ impl Group {
     {
         // Checks the root, and that all ranks name the same one.
         self.gather(&[0_u8; 0], &mut [0_u8; 0], root)?;
-        let (bytes, mut lengths) = self.share_lengths(OpKind::Gather, value)?;
+        let (own, lengths, counts) = self.share_shapes(OpKind::Gather, value)?;
+        let all = self.gather_bytes(&own.body, lengths.clone(), root)?;
+        let attachments = self.all_attachments(&own, &counts, Some(root))?;
+        (root == self.rank()).then(|| self.decode_all(&all, &lengths, attachments)).transpose()
+    }
+
+    /// This rank's encoding of `value`, and every rank's [`Shape`].
+    #[track_caller]
+    fn share_shapes(
+        &self,
+        kind: OpKind,
+        value: &impl Serialize,
+    ) -> Result<(Payload, Vec<usize>, Vec<usize>)> {
+        let encoded = encode(value);
+        let mut words = vec![0_u64; self.size()];
+        self.all_gather(&[announce(&encoded)], &mut words)?;
+        let shapes = words.iter().enumerate().map(|(rank, &word)| self.shape(word, rank));
+        let own = encoded.map_err(|error| self.engine.refused(kind, error))?;
+        shapes.collect::<Result<_>>().map(|(lengths, counts)| (own, lengths, counts))
+    }
+
+    /// Each rank's attachments, of which it has `counts`.
+    #[track_caller]
+    fn all_attachments(
+        &self,
+        own: &Payload,
+        counts: &[usize],
+        only_to: Option<usize>,
+    ) -> Result<Vec<Vec<Bytes>>> {
+        let mut lengths = vec![0; counts.iter().sum()];
+        if !lengths.is_empty() {
+            let mine = Vec::from_iter(own.attachments.iter().map(|it| it.len()));
+            self.all_gather_uneven(&mine, &mut lengths, counts)?;
+        }
+        let (mut rest, mut all) = (&lengths[..], Vec::new());
+        for (owner, &count) in counts.iter().enumerate() {
+            all.push(self.attachments(own, &rest[..count], owner, only_to)?);
+            rest = &rest[count..];
+        }
+        Ok(all)
+    }
+
+    /// The attachments of `owner`, on every rank or `only_to` one.
+    #[track_caller]
+    fn attachments(
+        &self,
+        own: &Payload,
+        lengths: &[usize],
+        owner: usize,
+        only_to: Option<usize>,
+    ) -> Result<Vec<Bytes>> {
+        if lengths.iter().fold(0, |sum, &length| length.saturating_add(sum)) > MOST_BYTES {
+            return Err(self.too_large(owner));
+        }
+        let mut all = Vec::new();
+        for (index, &length) in lengths.iter().enumerate() {
+            let given = own.attachments.get(index).filter(|_| owner == self.rank());
+            all.push(match only_to {
+                None => self.broadcast_bytes(given, length, owner)?,
+                Some(root) if root == owner => given.cloned().unwrap_or_default(),
+                Some(root) => {
+                    let mut lengths = vec![0; self.size()];
+                    lengths[owner] = length;
+                    self.gather_bytes(given.map_or(&[], |it| it), lengths, root)?
+                }
+            });
+        }
+        Ok(all)
+    }
+
+    /// What the root has `given`, which is `length` bytes.
+    #[track_caller]
+    fn broadcast_bytes(&self, given: Option<&Bytes>, length: usize, root: usize) -> Result<Bytes> {
+        let Some(given) = given.filter(|_| root == self.rank()) else {
+            let mut room = self.room_for(length)?;
+            return self.broadcast(&mut room, root).map(|()| room.into());
+        };
+        // A broadcast only reads the root's buffer.
+        let raw = Buf::from(&**given).0;
+        self.run(Call(Op { peer: root, ..Op::new(OpKind::Broadcast, raw, raw) }))?;
+        Ok(given.clone())
+    }
+
+    /// What the ranks have `given`, with these `lengths`, on the root.
+    #[track_caller]
+    fn gather_bytes(&self, given: &[u8], mut lengths: Vec<usize>, root: usize) -> Result<Bytes> {
         if root != self.rank() {
             lengths.fill(0);
         }
         let mut sent = vec![0; self.size()];
-        sent[root] = bytes.len();
+        sent[root] = given.len();
         let mut all = self.room_for(lengths.iter().sum())?;
-        self.all_to_all_uneven(&bytes, &sent, &mut all, &lengths)?;
-        (root == self.rank()).then(|| self.decode_all(&all, &lengths)).transpose()
-    }
-
-    /// This rank's encoding of `value`, and the length of every rank's.
-    #[track_caller]
-    fn share_lengths(&self, kind: OpKind, value: &impl Serialize) -> Result<(Vec<u8>, Vec<usize>)> {
-        let encoded = encode(value);
-        let mut lengths = vec![0_u64; self.size()];
-        self.all_gather(&[length_of(&encoded)], &mut lengths)?;
-        let bytes = encoded.map_err(|error| self.engine.refused(kind, error))?;
-        let lengths = lengths.iter().enumerate().map(|(rank, &len)| self.checked_length(len, rank));
-        Ok((bytes, lengths.collect::<Result<_>>()?))
+        self.all_to_all_uneven(given, &sent, &mut all, &lengths).map(|()| all.into())
     }
 
     /// The other ranks cannot know that this one has no memory, and are about to send.
     fn room_for(&self, length: usize) -> Result<Vec<u8>> {
-        zeroed(length).map_err(|error| {
+        spare::room(length).map_err(|error| {
             self.abort(error.message());
             error.with_group(self.name())
         })
     }
 
-    fn checked_length(&self, length: u64, rank: usize) -> Result<usize> {
-        match length {
-            NO_ENCODING => Err(self.blame(rank, ErrorKind::InvalidArgument, "cannot be encoded")),
-            0..=MOST_BYTES => Ok(length as usize),
-            _ => Err(self.blame(rank, ErrorKind::LimitExceeded, "is over 1 GiB; send a buffer")),
+    fn shape(&self, word: u64, rank: usize) -> Result<Shape> {
+        match (word as u32 as usize, u16::try_from(word >> 32)) {
+            (length @ ..=MOST_BYTES, Ok(count)) => Ok((length, count.into())),
+            _ if word != NO_ENCODING => Err(self.too_large(rank)),
+            _ => Err(self.blame(rank, ErrorKind::InvalidArgument, "cannot be encoded")),
         }
     }
 
-    fn decode_all<T: DeserializeOwned>(&self, mut all: &[u8], lengths: &[usize]) -> Result<Vec<T>> {
-        let decode_next = |(rank, &length)| {
-            let (bytes, rest) = all.split_at(length);
-            all = rest;
-            self.decode(bytes, rank)
-        };
-        lengths.iter().enumerate().map(decode_next).collect()
+    fn too_large(&self, rank: usize) -> Error {
+        self.blame(rank, ErrorKind::LimitExceeded, "is over 1 GiB; send a buffer")
     }
 
-    fn decode<T: DeserializeOwned>(&self, bytes: &[u8], rank: usize) -> Result<T> {
-        codec::decode(bytes).map_err(|cause| {
+    fn decode_all<T: DeserializeOwned>(
+        &self,
+        all: &Bytes,
+        lengths: &[usize],
+        attachments: Vec<Vec<Bytes>>,
+    ) -> Result<Vec<T>> {
+        let mut all = &all[..];
+        let decode_next = |(rank, (&length, attachments))| {
+            let (body, rest) = all.split_at(length);
+            all = rest;
+            self.decode(body, attachments, rank)
+        };
+        lengths.iter().zip(attachments).enumerate().map(decode_next).collect()
+    }
+
+    fn decode<T: DeserializeOwned>(
+        &self,
+        body: &[u8],
+        attachments: Vec<Bytes>,
+        rank: usize,
+    ) -> Result<T> {
+        codec::decode_attached(body, attachments).map_err(|cause| {
             let problem = format!("is no {} ({cause})", std::any::type_name::<T>());
             self.blame(rank, ErrorKind::Mismatch, &problem)
         })
@@ -118,21 +217,15 @@ impl Group {
     }
 }
 
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    codec::encode(value)
-        .map_err(|cause| refusal(format_args!("the value cannot be encoded: {cause}")))
+fn encode(value: &impl Serialize) -> Result<Payload> {
+    Payload::encode_attaching(value, APART_BYTES)
 }
 
-fn length_of(encoded: &Result<Vec<u8>>) -> u64 {
-    encoded.as_ref().map_or(NO_ENCODING, |bytes| bytes.len() as u64)
-}
-
-/// `len` zeros, or an error where `vec!` would end the process.
-pub(super) fn zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|cause| {
-        Error::new(ErrorKind::LimitExceeded, format!("cannot allocate {len} elements: {cause}"))
-    })?;
-    values.resize(len, T::default());
-    Ok(values)
+/// A [`Shape`] as one word.
+fn announce(encoded: &Result<Payload>) -> u64 {
+    match encoded {
+        Ok(payload) => payload.body.len() as u64 | (payload.attachments.len() as u64) << 32,
+        Err(error) if error.kind() == ErrorKind::LimitExceeded => TOO_LARGE,
+        Err(_) => NO_ENCODING,
+    }
 }

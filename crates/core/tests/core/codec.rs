@@ -1,13 +1,14 @@
 //! A serde value arrives equal, or is an error.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Debug;
 
 use dist_core::codec::{decode, encode};
+use dist_core::{Bytes, DType};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -36,6 +37,7 @@ data! {
         UnitStruct(Option<Unit>),
         Scalars(bool, char, i8, i64, u64, String),
         Floats(Floats),
+        Numbers(Option<Vec<u8>>, Vec<i32>),
         Json(Option<Value>),
         Newtype(Option<Newtype>),
         List(Vec<Option<Option<Tree>>>),
@@ -85,6 +87,7 @@ fn trees() -> impl Strategy<Value = Tree> {
         (any::<(bool, char, i8, i64, u64, String)>(), 0..64).prop_map(
             |((a, b, c, d, e, f), shift)| { Tree::Scalars(a, b, c, d >> shift, e >> shift, f) }
         ),
+        any::<(Option<Vec<u8>>, Vec<i32>)>().prop_map(|(narrow, wide)| Tree::Numbers(narrow, wide)),
         floats.prop_map(|(narrow, wide)| Tree::Floats(Floats(narrow, wide))),
         prop::option::of(prop::sample::select(json.to_vec())).prop_map(Tree::Json),
         Just(Tree::Untagged(Untagged::Nothing.into())),
@@ -174,6 +177,60 @@ fn a_number_takes_another_type_only_if_that_holds_it() {
     assert_refused::<u8>(256, "expected u8");
     assert_refused::<u64>(-1, "expected u64");
     assert_refused::<u64>(1.5, "expected u64");
+}
+
+#[test]
+fn a_vector_of_numbers_is_read_as_its_elements_would_be() {
+    macro_rules! arrive_equal {
+        ($($number:ty),*) => {$(
+            for len in [0, 1, 3, 300] {
+                let all = Vec::from_iter((0..len).map(|at| (at * 7919 - 1000) as $number));
+                // A deque has a visitor of its own, and an enum with no tag buffers what it reads.
+                assert_eq!(read_as((&all, 1)), Ok((all.clone(), 1)));
+                assert_eq!(read_as(&all), Ok(VecDeque::from(all.clone())));
+                assert_eq!(read_as(&all), Ok(Buffered::Only(all.clone())));
+                assert_eq!(read_as(&all), Ok(Vec::from_iter(all.iter().copied().map(Some))));
+                assert!(encode(&all).unwrap().len() <= 4 + size_of_val(&*all));
+            }
+        )*};
+    }
+    data! { #[serde(untagged)] enum Buffered<T> { Only(Vec<T>) } }
+    arrive_equal!(u8, u16, u32, u64, usize, i8, i16, i32, i64, f32, f64);
+
+    assert_eq!(read_as(vec![0xc0_u8, 1]), Ok(vec![Some(192_i64), Some(1)]));
+    assert_eq!(read_as(vec![-1_i8, 2]), Ok((-1.0_f32, 2_u64)));
+    assert_eq!(read_as(vec![1_u8, 2]), Ok(Bytes::from(vec![1, 2])));
+    assert_refused::<Vec<u32>>(vec![1, -1], "expected u32");
+    assert_refused::<Vec<f32>>(vec![0.5, 0.1], "no exact f32");
+    assert_refused::<[u8; 2]>(vec![1_u8, 2, 3], "1 of 3 elements");
+    // An extension of three bytes, which claim to be u16.
+    let odd = decode::<Vec<u16>>(&[0xc7, 3, 64 + DType::U16 as u8, 1, 2, 3]);
+    assert!(odd.unwrap_err().to_string().contains("left over"));
+}
+
+#[test]
+fn a_programs_own_visitor_of_a_vector_is_not_bypassed() {
+    struct Doubling;
+
+    impl<'de> Visitor<'de> for Doubling {
+        type Value = Vec<u8>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("bytes")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut all: A) -> Result<Vec<u8>, A::Error> {
+            let next = || all.next_element().map(|it| it.map(|it: u8| 2 * it)).transpose();
+            std::iter::from_fn(next).collect()
+        }
+    }
+
+    fn double<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
+        from.deserialize_seq(Doubling)
+    }
+
+    data! { struct Doubled(#[serde(deserialize_with = "double")] Vec<u8>); }
+    assert_eq!(read_as(vec![1_u8, 2]), Ok(Doubled(vec![2, 4])));
 }
 
 #[test]

@@ -81,6 +81,7 @@ pub unsafe fn enter(
         let export = make();
         let name: &str = export.backend.name().to_owned().leak();
         let bootstraps = export.bootstrap.is_some();
+        let in_place = if export.backend.works_in_place() { abi::WORKS_IN_PLACE } else { 0 };
         let table = abi::Table {
             size: size_of::<abi::Table>(),
             name: Bytes::lend(name),
@@ -98,7 +99,7 @@ pub unsafe fn enter(
             derive: Some(derive),
             identify: bootstraps.then_some(identify),
             broadcast: bootstraps.then_some(broadcast),
-            promises: abi::EXACT_INTEGER_AVG,
+            promises: abi::EXACT_INTEGER_AVG | abi::COMPARES_LABELS | in_place,
         };
         Exported { export, title: format!("the plugin {name}"), table }
     };
@@ -202,7 +203,9 @@ unsafe extern "C" fn run(
     unsafe {
         serve(reply, || {
             let Opened { communicator, members, .. } = opened(handle);
-            let op = |index: usize| (*ops.byte_add(index * (*ops).size)).read(*members);
+            let op = |index: usize| {
+                abi::read_sized(ops.byte_add(index * ops.cast::<usize>().read())).read(*members)
+            };
             let run = |ops: &[_]| communicator.run(ops, (*context).read()).map(|()| DONE);
             match count {
                 1 => run(&[op(0)?]),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dist_core::backend::{Communicator, Connect, Context, Derivation, Op, SharedMemory};
-use dist_core::{Error, ErrorKind, ReduceOp, Result};
+use dist_core::{Device, Error, ErrorKind, ReduceOp, Result};
 
 use super::Functions;
 use super::services::{Watches, lend_request};
@@ -50,6 +50,14 @@ unsafe impl Communicator for Loaded {
         {
             let message = "the plugin does not promise an exact `avg` of integers; rebuild it with \
                            this version of dist, and in C set DIST_EXACT_INTEGER_AVG";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        // The group itself compares the calls on a device.
+        if self.functions.table.promises & abi::COMPARES_LABELS == 0
+            && ops.iter().any(|op| op.label != 0 && op.input.device == Device::Host)
+        {
+            let message = "the plugin does not promise to compare labels; rebuild it with this \
+                           version of dist, and in C set DIST_COMPARES_LABELS";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let context = abi::Context::new(context);

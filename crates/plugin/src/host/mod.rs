@@ -119,6 +119,10 @@ impl Backend for Plugin {
         &self.name
     }
 
+    fn works_in_place(&self) -> bool {
+        self.functions.table.promises & abi::WORKS_IN_PLACE != 0
+    }
+
     fn probe(&self, options: &GroupOptions) -> Result<String> {
         let found = abi::Options::lend(options, |options| {
             // SAFETY: all that is lent outlives the call.

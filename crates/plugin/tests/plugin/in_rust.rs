@@ -65,6 +65,7 @@ fn ops_derivations_and_bootstraps_arrive_whole() {
     let plain = Op::new(OpKind::AllToAll, buffer(0x10, 1 << 33), buffer(0x20, 7));
     let mut full = plain;
     (full.reduce, full.peer, full.tag, full.rows) = (Some(ReduceOp::Avg), 1, u32::MAX, 3);
+    (full.label, full.in_place) = (1 << 33, true);
     (full.input_counts, full.output_counts) = (Some(&[1, 2][..]), Some(&[7, 0][..]));
     let context = Context::new(41, Duration::from_nanos(1_000_000_001));
     for ops in [&[full][..], &[plain, full, plain]] {

@@ -13,9 +13,9 @@ use dist_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::net::ChannelId;
-use crate::payload::Payload;
 use crate::roster::MemberInfo;
 use crate::{Member, Role, Roles, invalid};
+use dist_core::codec::Payload;
 use rounds::Round;
 pub(crate) use rounds::{Gathered, Scope};
 

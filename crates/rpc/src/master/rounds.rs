@@ -12,8 +12,8 @@ use dist_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Master, Phase, ReplyTo};
-use crate::payload::Payload;
 use crate::{Role, invalid};
+use dist_core::codec::Payload;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Scope {

@@ -16,11 +16,11 @@ use super::mailbox::Mailbox;
 use super::outbox::Outbox;
 use crate::limits::{BYTES_IN_FLIGHT, CALLS_IN_FLIGHT};
 use crate::lock;
-use crate::payload::Payload;
 use crate::reply::Slot;
 use crate::roster::MemberInfo;
 use crate::serve::Request;
 use crate::spin::Moment;
+use dist_core::codec::Payload;
 
 /// Calls in flight and their bytes, by depth. The caller keeps to it, and the callee checks.
 #[derive(Debug, Default)]

@@ -8,9 +8,10 @@
 use std::io::{self, Read};
 use std::mem;
 
+use crate::Bytes;
 use crate::limits::{DEEPEST, MESSAGE_BYTES, NAME_BYTES};
-use crate::payload::Payload;
-use crate::{Bytes, spare};
+use dist_core::codec::Payload;
+use dist_core::codec::spare;
 
 const HEAD: usize = 20;
 const LENGTH: usize = 4;

@@ -8,7 +8,7 @@ use dist_net::{Stream, attempt};
 
 use super::frame::Sink;
 use crate::Bytes;
-use crate::payload::LARGE;
+use dist_core::codec::LARGE;
 
 const SLICES_PER_WRITE: usize = 16;
 

@@ -13,10 +13,10 @@ use super::frame::{Decoder, Frame, Kind, Malformed};
 use super::mailbox::Mailbox;
 use crate::master::ReplyTo;
 use crate::node::Node;
-use crate::payload::Payload;
 use crate::roster::MemberInfo;
 use crate::serve::Request;
 use crate::spin::{Clock, Moment};
+use dist_core::codec::Payload;
 
 /// After a gap this long between reads, the kernel is asked how long the input has waited.
 const LONG_GAP: Duration = Duration::from_millis(20);

@@ -4,7 +4,7 @@ use std::thread;
 
 use dist_runtime::ErrorKind::Mismatch;
 use dist_runtime::ReduceOp::{Max, Sum};
-use dist_runtime::{Group, Result, bf16, init};
+use dist_runtime::{Call, Group, Result, bf16, init};
 
 use crate::{LAYOUTS, assert_fails, everywhere, sum};
 
@@ -49,6 +49,39 @@ fn differing_types_of_one_size_are_both_named() {
             false => group.all_reduce(&mut vec![1_f32; len], Sum),
         },
         |len| ["i32", "f32"].map(|dtype| all_reduce(dtype, "sum", len)),
+    );
+}
+
+#[test]
+fn equal_buckets_in_opposite_order_are_told_apart_by_their_labels() {
+    differ(
+        |group, odd, len| {
+            let mut buckets = [0, 1].map(|label| (label, vec![1_f32; len]));
+            buckets.rotate_left(odd.into());
+            group.scope(|scope| {
+                let mut calls =
+                    buckets.iter_mut().map(|it| Call::all_reduce(&mut it.1, Sum).label(it.0));
+                calls.try_for_each(|call| scope.start(call).map(drop))
+            })
+        },
+        |len| [1, 0].map(|label| format!("{} with label {label}", all_reduce("f32", "sum", len))),
+    );
+}
+
+#[test]
+fn a_label_differs_from_none_and_from_another_text() {
+    differ(
+        |group, odd, _| group.run(if odd { Call::barrier().label(0) } else { Call::barrier() }),
+        |_| ["barrier #2 with label 0".into(), "barrier #2".into()],
+    );
+    differ(
+        |group, odd, len| {
+            let (input, counts) = (vec![1_u8; len], [len; 4]);
+            let mut all = vec![0; 4 * len];
+            let call = Call::all_gather_uneven(&input, &mut all, &counts);
+            group.run(call.label(if odd { "keys" } else { "values" }))
+        },
+        |len| [(); 2].map(|()| format!("all_gather #2 (u8, uneven counts with total {}", 4 * len)),
     );
 }
 

@@ -1,6 +1,8 @@
 //! The rendezvous and `spawn`, on real sockets, files and processes.
 
 #[cfg(feature = "cpu")]
+mod calls;
+#[cfg(feature = "cpu")]
 mod engine;
 #[cfg(feature = "nccl")]
 mod engine_on_gpus;

@@ -5,7 +5,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use dist_runtime::{
-    ErrorKind, ReduceOp, Result, Spawn, StepLeader, StepWorker, World, spawn_threads,
+    Bytes, ErrorKind, ReduceOp, Result, Spawn, StepLeader, StepWorker, World, spawn_threads,
 };
 
 use crate::assert_says;
@@ -23,6 +23,24 @@ fn options_arrive_whole_in_groups() {
         Ok(got)
     });
     assert_eq!(got.unwrap().concat(), [SUBTLE; 8]);
+}
+
+#[test]
+fn large_bytes_arrive_in_their_places_however_many_each_rank_has() {
+    let value_of = |rank: usize| {
+        let lengths = [&[300_000, 5, 200_000][..], &[], &[0, 131_072]][rank].iter();
+        let bytes = |&len| Bytes::from(Vec::from_iter((0..len).map(|at| (at % 251 + rank) as u8)));
+        (Vec::from_iter(lengths.map(bytes)), rank)
+    };
+    dist_test::ranks(3, |world| {
+        let (rank, all) = (world.rank(), [0, 1, 2].map(value_of));
+        assert!(world.all_gather_value(&all[rank])? == all);
+        for root in 0..3 {
+            assert!(world.broadcast_value(Some(&all[rank]), root)? == all[root]);
+            assert!(world.gather_value(&all[rank], root)? == (rank == root).then(|| all.to_vec()));
+        }
+        Ok(())
+    });
 }
 
 #[test]

@@ -15,6 +15,7 @@ pub(super) enum Form {
         root: usize,
     },
     ReduceScatter(ReduceOp),
+    ReduceScatterInPlace(ReduceOp),
     ReduceScatterUneven {
         op: ReduceOp,
         counts: Vec<usize>,
@@ -23,6 +24,7 @@ pub(super) enum Form {
         root: usize,
     },
     AllGather,
+    AllGatherInPlace,
     AllGatherUneven {
         counts: Vec<usize>,
     },
@@ -88,13 +90,22 @@ impl Case {
     pub(super) fn reduce_op(&self) -> Option<ReduceOp> {
         match self.form {
             Form::AllReduce(op) | Form::AllReduceInto(op) | Form::ReduceScatter(op) => Some(op),
-            Form::Reduce { op, .. } | Form::ReduceScatterUneven { op, .. } => Some(op),
+            Form::ReduceScatterInPlace(op)
+            | Form::Reduce { op, .. }
+            | Form::ReduceScatterUneven { op, .. } => Some(op),
             _ => None,
         }
     }
 
     pub(super) fn is_in_place(&self) -> bool {
-        matches!(self.form, Form::AllReduce(_) | Form::Reduce { .. } | Form::Broadcast { .. })
+        matches!(
+            self.form,
+            Form::AllReduce(_)
+                | Form::Reduce { .. }
+                | Form::Broadcast { .. }
+                | Form::AllGatherInPlace
+                | Form::ReduceScatterInPlace(_)
+        )
     }
 
     pub(super) fn is_all_reduce(&self) -> bool {
@@ -111,6 +122,7 @@ impl Case {
                 0
             }
             Form::ReduceScatter(_) | Form::Scatter { .. } | Form::AllToAll => self.count * size,
+            Form::AllGatherInPlace | Form::ReduceScatterInPlace(_) => self.count * size,
             Form::ReduceScatterUneven { counts, .. } => counts.iter().sum(),
             Form::AllGatherUneven { counts } => counts[rank],
             Form::AllGatherInner { rows } => self.count * rows,
@@ -132,6 +144,13 @@ impl Case {
             }
             Form::ReduceScatter(_) => vec![Source::Reduction(nth(rank))],
             Form::ReduceScatterUneven { counts, .. } => vec![Source::Reduction(part(counts, rank))],
+            Form::ReduceScatterInPlace(_) => {
+                Vec::from_iter((0..size).map(|part| match part == rank {
+                    true => Source::Reduction(nth(part)),
+                    false => Source::Copy(rank, nth(part)),
+                }))
+            }
+            Form::AllGatherInPlace => from_each(&nth),
             Form::Broadcast { root } => vec![Source::Copy(*root, nth(0))],
             // Away from the root the output may have any length, so try none and the full one.
             Form::Gather { root } if rank != *root => {

@@ -23,6 +23,7 @@ pub(super) fn reducing(runner: &Runner<'_>, dtype: DType, op: ReduceOp, total: u
         (Form::AllReduceInto(op), total),
         (Form::Reduce { op, root: runner.below(runner.size()) }, total),
         (Form::ReduceScatter(op), part),
+        (Form::ReduceScatterInPlace(op), part),
         (Form::ReduceScatterUneven { op, counts: counts(runner, 2 * part) }, 0),
     ];
     forms.into_iter().map(|(form, count)| runner.case(form, dtype, count)).collect()
@@ -36,6 +37,7 @@ pub(super) fn moving(runner: &Runner<'_>, dtype: DType, total: usize) -> Vec<Cas
     let forms = [
         (Form::Broadcast { root: runner.below(size) }, total),
         (Form::AllGather, part),
+        (Form::AllGatherInPlace, part),
         (Form::AllGatherUneven { counts: counts(runner, 2 * part) }, 0),
         (Form::AllGatherInner { rows }, part.div_ceil(rows)),
         (Form::Gather { root: runner.below(size) }, part),
@@ -84,6 +86,7 @@ pub(super) fn sizes(runner: &Runner<'_>) -> Result<()> {
         (DType::F64, ReduceOp::Product),
         (DType::F32, ReduceOp::Min),
         (DType::I8, ReduceOp::Avg),
+        (DType::I16, ReduceOp::Avg),
         (DType::I64, ReduceOp::Avg),
         (DType::U64, ReduceOp::Xor),
     ];

@@ -52,6 +52,8 @@ pub enum Promise {
     /// Integers can be averaged. If waived, that may be refused as `Unsupported`, by name; a mean
     /// that is given must still be exact.
     IntegerAverages,
+    /// `i16` and `u16` can be reduced. If waived, that may be refused as `Unsupported`, by name.
+    ShortIntegerReductions,
 }
 
 /// The suite's settings, which must be the same on all ranks.

@@ -152,11 +152,13 @@ impl<'a> Runner<'a> {
     }
 
     pub(super) fn may_refuse(&self, dtype: DType, op: ReduceOp) -> bool {
-        !self.suite.keeps(match op {
-            ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => Promise::BitwiseReductions,
-            ReduceOp::Avg if dtype.is_integer() => Promise::IntegerAverages,
-            _ => return false,
-        })
+        let is_short = matches!(dtype, DType::I16 | DType::U16);
+        is_short && !self.suite.keeps(Promise::ShortIntegerReductions)
+            || !self.suite.keeps(match op {
+                ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => Promise::BitwiseReductions,
+                ReduceOp::Avg if dtype.is_integer() => Promise::IntegerAverages,
+                _ => return false,
+            })
     }
 
     /// Makes one blocking call and checks it.

@@ -86,7 +86,8 @@ impl Staged {
         let (input, output) = if case.is_in_place() {
             (None, given)
         } else {
-            let blank = vec![FILLER; received.iter().sum::<usize>() * dtype.size()];
+            let blank =
+                vec![FILLER & mask(dtype) as u8; received.iter().sum::<usize>() * dtype.size()];
             (Some(given), Window::new(upload, dtype, lead / MARGIN % MARGIN, &blank)?)
         };
         Ok(Self { case: case.clone(), rank, input, output, received })
@@ -108,6 +109,8 @@ impl Staged {
                 Call::reduce_scatter_uneven(input(), output, counts, op)
             }
             Form::Broadcast { root } => Call::broadcast(output, root),
+            Form::ReduceScatterInPlace(op) => Call::reduce_scatter_in_place(output, op),
+            Form::AllGatherInPlace => Call::all_gather_in_place(output),
             Form::AllGather => Call::all_gather(input(), output),
             Form::AllGatherUneven { ref counts } => {
                 Call::all_gather_uneven(input(), output, counts)

@@ -17,13 +17,14 @@ pub(super) fn mix(a: u64, b: u64) -> u64 {
 }
 
 pub(super) fn mask(dtype: DType) -> u64 {
-    u64::MAX >> (64 - 8 * dtype.size())
+    if dtype == DType::Bool { 1 } else { u64::MAX >> (64 - 8 * dtype.size()) }
 }
 
 /// The number that an integer element stands for.
 pub(super) fn integer(dtype: DType, bits: u64) -> i128 {
     match dtype {
         DType::I8 => (bits as i8).into(),
+        DType::I16 => (bits as i16).into(),
         DType::I32 => (bits as i32).into(),
         DType::I64 => (bits as i64).into(),
         _ => (bits & mask(dtype)).into(),

@@ -1,20 +1,21 @@
+//! Bytes that are not copied into an encoding.
+
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use dist_core::codec::OPAQUE;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{payload, spare};
+use super::{OPAQUE, payload, spare};
 
 /// Marks a reference to an attachment, which is by its index.
 const ATTACHMENT: i8 = 0x64;
 
-/// A byte buffer that travels as it is, wherever in arguments or a result it lies.
+/// A byte buffer that travels as it is, wherever it lies in a step, a value or a remote call.
 ///
-/// A large one is written to the socket from its own memory, and read into the memory that the
-/// receiver gets. A `Vec<u8>` would be encoded number by number. Clones share the buffer.
+/// A large one is sent from its own memory, and received into the memory that the receiver gets. A
+/// `Vec<u8>` is copied once more at each end. Clones share the buffer.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Bytes(Arc<Vec<u8>>);
 
