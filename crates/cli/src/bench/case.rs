@@ -96,7 +96,8 @@ impl<'a> Case<'a> {
 
     fn refill(&mut self) {
         self.inputs().of_rank(self.group.rank()).fill(&mut self.input);
-        self.output.fill(if self.inputs().dtype == DType::Bool { 1 } else { 0xff });
+        let filler = if self.inputs().dtype == DType::Bool { 1 } else { 0xff };
+        self.output.fill(filler);
     }
 
     fn repeat(&mut self, calls: usize) -> Result<()> {
