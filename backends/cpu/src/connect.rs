@@ -140,7 +140,9 @@ fn await_roster(group: &Group, request: &Connect) -> Result<Arc<[Member]>, Stop>
     group.wait(request.options.timeout).until(group.endpoint.bell(), |_, is_late| {
         roster = group.endpoint.act(|state| state.protocol.roster().cloned());
         // With no roster this rank can watch nobody, but others may have told the store why not.
-        let told = || (is_late && roster.is_none()).then(|| request.host_failure.get())?;
+        // Or the store has gone, and with it the rank 0 that was to send the roster.
+        let ask = || request.host_failure.get().or_else(|| request.store.try_get("roster").err());
+        let told = || (is_late && roster.is_none()).then(ask)?;
         group
             .failure()
             .or_else(told)
