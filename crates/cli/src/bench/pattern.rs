@@ -23,7 +23,7 @@ impl Inputs {
     fn value(self, rank: usize, index: usize) -> i64 {
         match self.reduce {
             ReduceOp::Product => 1 + i64::from(index % self.ranks == rank),
-            _ if self.dtype == DType::Bool => i64::from((index + rank) % 3 == 0),
+            _ if self.dtype == DType::Bool => i64::from((index + rank).is_multiple_of(3)),
             _ if self.dtype.size() < 4 => ((index + rank) % 3) as i64,
             _ => (index + rank + 1) as i64,
         }
