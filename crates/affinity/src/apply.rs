@@ -20,7 +20,8 @@ pub struct Applied {
 
 /// The CPUs that the calling thread may run on: its inherited mask, within its cpuset.
 pub fn allowed_cpus() -> Result<CpuSet, Error> {
-    os::affinity().map_err(|cause| Error(format!("cannot read this thread's CPU mask: {cause}")))
+    os::affinity(os::THIS_THREAD)
+        .map_err(|cause| Error(format!("cannot read this thread's CPU mask: {cause}")))
 }
 
 impl Placement {

@@ -33,6 +33,7 @@ mod os;
 mod pci;
 mod plan;
 mod sysfs;
+mod unpin;
 
 use std::fmt;
 
@@ -41,6 +42,8 @@ pub use cpu_set::CpuSet;
 pub use machine::Machine;
 pub use pci::PciId;
 pub use plan::{Placement, plan, plan_here};
+#[doc(hidden)]
+pub use unpin::Unpin;
 
 /// Why some text, or the machine's description, could not be read.
 #[derive(Clone, Debug, PartialEq, Eq)]

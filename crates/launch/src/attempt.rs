@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use dist_core::{Error, ErrorKind, Result};
 use rustix::process::Signal;
 
+use crate::caller::{Beside, Caller};
 use crate::cluster::Cluster;
 use crate::events::{Event, Events};
 use crate::guard::{Guard, PATIENCE, exit_status};
@@ -23,6 +24,7 @@ pub(crate) struct Attempt<'a> {
     pub(crate) cluster: &'a Cluster,
     pub(crate) events: &'a Events,
     pub(crate) number: usize,
+    pub(crate) beside: Option<Beside<'a>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,10 +70,17 @@ impl Attempt<'_> {
             outcome: Outcome::default(),
         };
         let mut relay = Relay::new(self.launch.nproc_per_node, self.events.sender.clone());
-        for local_rank in 0..self.launch.nproc_per_node {
+        relay.shares_streams = self.beside.is_some();
+        for local_rank in usize::from(self.beside.is_some())..self.launch.nproc_per_node {
             self.start(command(local_rank), local_rank, &mut workers, &mut relay)?;
         }
         let relaying = relay.start()?;
+        if let Some(beside) = self.beside {
+            let (mut unstarted, rank) = (command(0), self.cluster.share.first_rank);
+            self.set_variables(&mut unstarted, 0, rank);
+            workers.running.insert(std::process::id(), rank);
+            (beside.begin)(Caller::new(rank, &unstarted, self.events.sender.clone()));
+        }
         let watched = self.watch(&mut workers);
         let Workers { guard, allowed, mut outcome, .. } = workers;
         drop(guard);
@@ -179,6 +188,12 @@ impl Attempt<'_> {
 
     fn watch(&self, workers: &mut Workers) -> Result<()> {
         while !workers.running.is_empty() {
+            // This process cannot be stopped, so a job that is over does not wait for it.
+            let is_alone = workers.running.keys().all(|&pid| pid == std::process::id());
+            if is_alone && workers.phase != Phase::Running {
+                workers.outcome.stopped += 1;
+                break;
+            }
             match self.events.next(workers.deadline) {
                 Some(Event::Exited(pid, status)) => self.on_exit(workers, pid, status?),
                 Some(Event::Stop(attempt)) if attempt == self.number => {
@@ -195,9 +210,11 @@ impl Attempt<'_> {
 
     fn on_exit(&self, workers: &mut Workers, pid: u32, status: ExitStatus) {
         let Some(rank) = workers.running.remove(&pid) else { return };
+        let local_rank = rank - self.cluster.share.first_rank;
+        let is_early = |it: Beside<'_>| local_rank > 0 && !(it.has_finished)(local_rank);
         if workers.stopping {
             workers.outcome.stopped += 1;
-        } else if !status.success() {
+        } else if !status.success() || self.beside.is_some_and(is_early) {
             let host = self.cluster.host().to_owned();
             let failure =
                 Failure { rank, host, pid, last_lines: Vec::new(), wait_status: status.into_raw() };

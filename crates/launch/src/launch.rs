@@ -10,6 +10,7 @@ use dist_store::{ClientOptions, ServerOptions};
 use rustix::process::Signal;
 
 use crate::attempt::Attempt;
+use crate::caller::{Beside, Caller};
 use crate::cluster::{Cluster, Joining};
 use crate::events::Events;
 use crate::signals::Catcher;
@@ -71,6 +72,29 @@ impl Launch {
     /// Ranks that fail are an [`Outcome`]; an error means that the launchers could not do their
     /// work. Either way, no process that was started is left.
     pub fn run(&self, mut command: impl FnMut(usize) -> Command) -> Result<Outcome> {
+        self.supervise(&mut command, None)
+    }
+
+    /// [`run`](Self::run), for a job with no restarts in which this process is local rank 0.
+    ///
+    /// `begin` hands that rank to another thread, once the others have been started. A rank that
+    /// exits with status 0 has failed unless `has_finished(local_rank)`. After a failure this
+    /// returns without waiting for the caller, whose waits on the store then end.
+    #[doc(hidden)]
+    pub fn run_beside(
+        &self,
+        mut command: impl FnMut(usize) -> Command,
+        begin: &dyn Fn(Caller),
+        has_finished: &dyn Fn(usize) -> bool,
+    ) -> Result<Outcome> {
+        self.supervise(&mut command, Some(Beside { begin, has_finished }))
+    }
+
+    fn supervise(
+        &self,
+        command: &mut dyn FnMut(usize) -> Command,
+        beside: Option<Beside<'_>>,
+    ) -> Result<Outcome> {
         let events = Events::new();
         let joining = self.joining()?;
         let catcher = || Catcher::start(events.sender.clone());
@@ -86,9 +110,10 @@ impl Launch {
         };
         let mut number = 0;
         let mut outcome = loop {
-            let attempt = Attempt { launch: self, cluster: &cluster, events: &events, number };
+            let attempt =
+                Attempt { launch: self, cluster: &cluster, events: &events, number, beside };
             let pending = cluster.begin(number, &events.sender)?;
-            let here = attempt.run(&mut command);
+            let here = attempt.run(command);
             let outcome = match events.unless_signalled(|| pending.settle(here))? {
                 Ok(outcome) => outcome,
                 Err(signal) => return Ok(abandoned(signal)),

@@ -17,6 +17,7 @@
 //! ```
 
 mod attempt;
+mod caller;
 mod cluster;
 mod events;
 mod guard;
@@ -29,6 +30,8 @@ mod output;
 mod signals;
 mod tree;
 
+#[doc(hidden)]
+pub use caller::Caller;
 pub use launch::Launch;
 pub use nodes::Nodes;
 pub use outcome::{Failure, Outcome};

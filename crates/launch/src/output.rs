@@ -49,6 +49,7 @@ struct Stream {
     pipe: Option<PipeReader>,
     is_stderr: bool,
     to_terminal: bool,
+    is_shared: bool,
     tag: String,
     /// Why the launcher's own stream takes no more.
     blocked: Option<io::ErrorKind>,
@@ -58,6 +59,9 @@ struct Stream {
 
 /// The streams of one attempt's workers.
 pub(crate) struct Relay {
+    /// Whether a rank runs in this process. It may hold a stream's lock while it waits for a
+    /// worker, so the relay takes none.
+    pub(crate) shares_streams: bool,
     streams: Vec<Stream>,
     relayed: Relayed,
     events: Sender<Event>,
@@ -80,7 +84,7 @@ pub(crate) struct Relaying {
 impl Relay {
     pub(crate) fn new(workers: usize, events: Sender<Event>) -> Self {
         let relayed = Relayed { tails: vec![Tail::new(); workers], ..Relayed::default() };
-        Self { streams: Vec::new(), relayed, events }
+        Self { shares_streams: false, streams: Vec::new(), relayed, events }
     }
 
     /// Takes over the streams of `command`, which will be `worker` here and `rank` in the job.
@@ -110,6 +114,7 @@ impl Relay {
                 pipe: Some(pipe),
                 is_stderr,
                 to_terminal,
+                is_shared: self.shares_streams,
                 tag: if tagged { format!("[rank {rank}] ") } else { String::new() },
                 blocked: None,
                 log,
@@ -229,8 +234,10 @@ impl Stream {
         let pieces: Vec<_> = lines.iter().flat_map(|&line| [self.tag.as_bytes(), line]).collect();
         let (name, written) = match self.is_stderr {
             _ if self.blocked.is_some() => ("", Ok(())),
-            true => ("error", write_whole(io::stderr().lock(), &pieces.concat())),
-            false => ("output", write_whole(io::stdout().lock(), &pieces.concat())),
+            true if self.is_shared => ("error", write_whole(io::stderr(), &pieces.concat())),
+            false if self.is_shared => ("output", write_whole(io::stdout(), &pieces.concat())),
+            true => ("error", write_after_buffer(io::stderr().lock(), &pieces.concat())),
+            false => ("output", write_after_buffer(io::stdout().lock(), &pieces.concat())),
         };
         self.unfinished.drain(..length);
         self.blocked = self.blocked.or(written.as_ref().err().map(io::Error::kind));
@@ -245,9 +252,13 @@ impl Stream {
     }
 }
 
-/// `write_all`, for a stream that another program may have made non-blocking.
-fn write_whole(mut stream: impl Write + AsFd, mut bytes: &[u8]) -> io::Result<()> {
+fn write_after_buffer(mut stream: impl Write + AsFd, bytes: &[u8]) -> io::Result<()> {
     stream.flush()?;
+    write_whole(stream, bytes)
+}
+
+/// `write_all`, for a stream that another program may have made non-blocking.
+fn write_whole(stream: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(&stream, bytes) {
             Ok(written) => bytes = &bytes[written..],

@@ -8,7 +8,7 @@ use dist_env::{Environment, Identity, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::registry::{Choice, Memory, find_for};
-use crate::{Job, World, config_error, meet, unavailable};
+use crate::{Job, World, config_error, joint, meet, unavailable};
 
 /// Joins the job that launched this process, or makes a world of one if none did.
 ///
@@ -30,13 +30,15 @@ pub fn init() -> Result<World> {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Init {
-    rank: Option<usize>,
-    world_size: Option<usize>,
-    environment: Option<Environment>,
+    pub(crate) rank: Option<usize>,
+    pub(crate) world_size: Option<usize>,
+    pub(crate) environment: Option<Environment>,
     overrides: Overrides,
     pub(crate) device: Option<Device>,
     pub(crate) backends: Option<Backends>,
-    store: Option<Arc<dyn Store>>,
+    pub(crate) store: Option<Arc<dyn Store>>,
+    /// Whether this process is also the job's launcher.
+    pub(crate) is_launcher: bool,
 }
 
 #[derive(Clone, Default)]
@@ -128,7 +130,19 @@ impl Init {
         let settings = self.settings_in(&env)?;
         let me = self.identity_in(&env, &settings)?;
         set_up_logging(&settings);
-        meet::join(&env, settings, &me, self.store, backends)
+        let way = match self.store {
+            Some(store) => meet::Way::Through(store),
+            None if self.is_launcher => meet::Way::AsLauncher,
+            None => meet::Way::Own,
+        };
+        meet::join(&env, settings.clone(), &me, way, backends).map_err(|error| {
+            if self.world_size.is_none() {
+                return error;
+            }
+            let launched =
+                Identity::detect(&env, &settings).ok().filter(|it| it.launcher.is_some());
+            joint::suggest(error, me.world_size, launched.map(|it| it.world_size))
+        })
     }
 
     /// Meets the other ranks and forms the group of them all.
@@ -138,33 +152,16 @@ impl Init {
         set_up_logging(&settings);
         let (backends, needs_gpu) = match self.backends.take() {
             Some(backends) => (backends, false),
-            None => {
-                let choice = Choice::parse(settings.get("backend").unwrap_or("cpu"))?;
-                let host = Backends::new(find_for(Memory::Host, choice.host, &settings)?);
-                match choice.device {
-                    Some(name) => {
-                        (host.with_device(find_for(Memory::Device, name, &settings)?), true)
-                    }
-                    None if self.device.is_some_and(|device| device != Device::Host) => {
-                        return Err(config_error(format!(
-                            "the backend {} has no devices; choose nccl or give no device",
-                            choice.host
-                        )));
-                    }
-                    None => (host, false),
-                }
-            }
+            None => find_backends(&settings, self.device)?,
         };
         let device = self.device;
         let job = self.join_for(Some(&backends))?;
-        let mut options = job.options().clone();
-        options.device = match device {
+        let options = job.options_on(match device {
             Some(device) => device,
             None if needs_gpu => gpu_for(job.local_rank())?,
             None => Device::Host,
-        };
-        let group = job.form_world(backends, options)?;
-        Ok(World::new(group, job))
+        });
+        job.form_world(World::NAME, backends, options)
     }
 
     fn identity_in(&self, env: &Environment, settings: &Settings) -> Result<Identity> {
@@ -181,13 +178,38 @@ impl Init {
     }
 
     fn settings_in(&self, env: &Environment) -> Result<Settings> {
-        let mut settings = Settings::load(env)?;
+        self.overridden(Settings::load(env)?)
+    }
+
+    pub(crate) fn sets(&self, key: &str) -> bool {
+        let given = self.overridden(Settings::default());
+        given.is_ok_and(|given| given.iter().any(|it| it.key == key && it.origin != "default"))
+    }
+
+    pub(crate) fn overridden(&self, mut settings: Settings) -> Result<Settings> {
         self.overrides.0.iter().try_for_each(|(key, value)| settings.set(key, value))?;
         Ok(settings)
     }
 }
 
-fn gpu_for(local_rank: usize) -> Result<Device> {
+/// The backends that `settings` name, and whether one of them is for a GPU.
+pub(crate) fn find_backends(
+    settings: &Settings,
+    device: Option<Device>,
+) -> Result<(Backends, bool)> {
+    let choice = Choice::parse(settings.get("backend").unwrap_or("cpu"))?;
+    let host = Backends::new(find_for(Memory::Host, choice.host, settings)?);
+    match choice.device {
+        Some(name) => Ok((host.with_device(find_for(Memory::Device, name, settings)?), true)),
+        None if device.is_some_and(|device| device != Device::Host) => Err(config_error(format!(
+            "the backend {} has no devices; choose nccl or give no device",
+            choice.host
+        ))),
+        None => Ok((host, false)),
+    }
+}
+
+pub(crate) fn gpu_for(local_rank: usize) -> Result<Device> {
     let ordinal = dist_device::visible().and_then(|gpus| gpus.ordinal_for(local_rank));
     Ok(Device::Cuda(ordinal.map_err(unavailable)? as u32))
 }

@@ -8,7 +8,7 @@ use dist_core::auth::Credentials;
 use dist_core::{Backends, Device, Group, GroupOptions, Result, Store};
 use dist_env::{Endpoint, Settings};
 
-use crate::meet::Layout;
+use crate::meet::{Attendance, Layout};
 
 /// A rank that has met the others: its place among them, and their store.
 ///
@@ -27,13 +27,29 @@ pub struct Job {
     pub(crate) store: Arc<dyn Store>,
     /// The session in which the ranks met, if that can stand for the world's roll call too.
     pub(crate) agreed: Option<String>,
+    /// Only in a joint world.
+    pub(crate) attendance: Option<Arc<Attendance>>,
 }
 
 impl Job {
     /// Forms the world, once, with the `backends` for which this rank joined.
-    pub(crate) fn form_world(&self, backends: Backends, options: GroupOptions) -> Result<Group> {
-        let session = self.agreed.clone();
-        Group::connect_after(session, backends, self.store(), self.rank, self.world_size, options)
+    pub(crate) fn form_world(
+        self,
+        name: &str,
+        backends: Backends,
+        options: GroupOptions,
+    ) -> Result<World> {
+        let (session, store, rank, size) =
+            (self.agreed.clone(), self.store(), self.rank, self.world_size);
+        let group =
+            Group::connect_after(session, name, backends.clone(), store, rank, size, options)?;
+        Ok(World { group, job: self, backends })
+    }
+
+    pub(crate) fn options_on(&self, device: Device) -> GroupOptions {
+        let mut options = self.options.clone();
+        options.device = device;
+        options
     }
 
     /// This process's index in the job.
@@ -113,12 +129,11 @@ pub struct World {
     // Dropped first: peers must see this rank leave before it lingers for them.
     group: Group,
     job: Job,
+    pub(crate) backends: Backends,
 }
 
 impl World {
-    pub(crate) fn new(group: Group, job: Job) -> Self {
-        Self { group, job }
-    }
+    pub(crate) const NAME: &str = "world";
 
     /// The group of all ranks. A clone keeps the store alive too.
     pub fn group(&self) -> &Group {

@@ -28,6 +28,7 @@ mod forward;
 mod engine;
 mod init;
 mod job;
+mod joint;
 mod meet;
 #[cfg(feature = "plugin")]
 mod plugins;

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{fs, io};
 
-use libc::{c_long, c_ulong, pid_t};
+use libc::{c_int, c_long, c_ulong, pid_t};
 
 use crate::CpuSet;
 use crate::cpu_set::MAX_CPUS;
@@ -14,6 +14,7 @@ pub(crate) const THIS_THREAD: pid_t = 0;
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
 /// A set of CPUs or NUMA nodes, laid out as the kernel takes it.
+#[derive(Debug)]
 pub(crate) struct Mask([c_ulong; MAX_CPUS / WORD_BITS]);
 
 impl Mask {
@@ -30,13 +31,11 @@ fn check(result: c_long) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-pub(crate) fn affinity() -> io::Result<CpuSet> {
+pub(crate) fn affinity(thread: pid_t) -> io::Result<CpuSet> {
     let Mask(mut words) = Mask::of([]);
     let size = size_of_val(&words);
     // SAFETY: the kernel writes at most `size` bytes, and `words` is that long.
-    check(unsafe {
-        libc::syscall(libc::SYS_sched_getaffinity, THIS_THREAD, size, words.as_mut_ptr())
-    })?;
+    check(unsafe { libc::syscall(libc::SYS_sched_getaffinity, thread, size, words.as_mut_ptr()) })?;
     Ok((0..MAX_CPUS).filter(|cpu| words[cpu / WORD_BITS] >> (cpu % WORD_BITS) & 1 == 1).collect())
 }
 
@@ -51,6 +50,31 @@ pub(crate) fn prefer_memory(Mask(words): &Mask) -> io::Result<()> {
     check(unsafe {
         libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_PREFERRED, words.as_ptr(), MAX_CPUS)
     })
+}
+
+/// Where the calling thread's memory comes from.
+#[derive(Debug)]
+pub(crate) struct MemoryPolicy {
+    mode: c_int,
+    nodes: Mask,
+}
+
+impl MemoryPolicy {
+    pub(crate) fn current() -> io::Result<Self> {
+        let (mut mode, Mask(mut words)) = (0, Mask::of([]));
+        let (nodes, none): (_, c_ulong) = (words.as_mut_ptr(), 0);
+        // SAFETY: the kernel writes one integer, and at most `MAX_CPUS` bits, which `words` holds.
+        check(unsafe {
+            libc::syscall(libc::SYS_get_mempolicy, &raw mut mode, nodes, MAX_CPUS, none, none)
+        })?;
+        Ok(Self { mode, nodes: Mask(words) })
+    }
+
+    pub(crate) fn restore(&self) -> io::Result<()> {
+        let Self { mode, nodes: Mask(words) } = self;
+        // SAFETY: the kernel reads at most `MAX_CPUS` bits, and `words` holds that many.
+        check(unsafe { libc::syscall(libc::SYS_set_mempolicy, *mode, words.as_ptr(), MAX_CPUS) })
+    }
 }
 
 pub(crate) fn threads() -> io::Result<Vec<pid_t>> {

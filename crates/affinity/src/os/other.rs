@@ -19,7 +19,7 @@ fn unsupported<T>() -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "pinning needs Linux"))
 }
 
-pub(crate) fn affinity() -> io::Result<CpuSet> {
+pub(crate) fn affinity(_thread: i32) -> io::Result<CpuSet> {
     unsupported()
 }
 
@@ -29,6 +29,19 @@ pub(crate) fn set_affinity(_thread: i32, _cpus: &Mask) -> io::Result<()> {
 
 pub(crate) fn prefer_memory(_node: &Mask) -> io::Result<()> {
     unsupported()
+}
+
+#[derive(Debug)]
+pub(crate) struct MemoryPolicy;
+
+impl MemoryPolicy {
+    pub(crate) fn current() -> io::Result<Self> {
+        unsupported()
+    }
+
+    pub(crate) fn restore(&self) -> io::Result<()> {
+        unsupported()
+    }
 }
 
 pub(crate) fn threads() -> io::Result<Vec<i32>> {

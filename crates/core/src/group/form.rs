@@ -208,14 +208,15 @@ impl Group {
         size: usize,
         options: GroupOptions,
     ) -> Result<Self> {
-        Self::connect_after(None, backends, store, rank, size, options)
+        Self::connect_after(None, WORLD, backends, store, rank, size, options)
     }
 
     /// [`connect`](Self::connect), less its roll call if all ranks give the `session` of one that
-    /// found their [terms](Backends::terms) equal.
+    /// found their [terms](Backends::terms) equal. Errors call the group `name`.
     #[doc(hidden)]
     pub fn connect_after(
         session: Option<String>,
+        name: &str,
         backends: Backends,
         store: Arc<dyn Store>,
         rank: usize,
@@ -232,7 +233,7 @@ impl Group {
         // Not keyed by the members, so that ranks which disagree on the size still meet.
         let meeting = PrefixStore::new(WORLD, store.clone());
         let founding = Founding {
-            name: WORLD,
+            name,
             members: (0..size).collect(),
             rank,
             store,

@@ -140,8 +140,7 @@ impl EngineConfig {
     }
 
     pub(super) fn group_options(&self, job: &Job, device: Device) -> GroupOptions {
-        let mut options = job.options().clone();
-        options.device = device;
+        let mut options = job.options_on(device);
         // The CPU backend's staging is sized for the cache, whatever the messages.
         let chosen = job.settings().iter().any(|it| it.key == STAGING && it.origin != "default");
         if let (Some(hidden_size), Some(max_tokens), false) =

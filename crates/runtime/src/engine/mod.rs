@@ -71,8 +71,7 @@ impl Engine {
         let cpus = neighbours.pin(&job);
 
         let options = config.group_options(&job, seat.device);
-        let group = job.form_world(backends, options)?;
-        let world = World::new(group, job);
+        let world = job.form_world(World::NAME, backends, options)?;
         let groups = Groups::form(&world, place)?;
 
         let (free_after, least_free) = memory::check(&world, &seat)?;

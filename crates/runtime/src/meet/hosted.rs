@@ -17,7 +17,7 @@ use dist_store::{ServerOptions, TcpServer, TcpStore};
 use super::exit;
 
 /// How long a drop waits. Ranks that end together take less, and the port is then free after it.
-const DROP_WAIT: Duration = Duration::from_secs(2);
+pub(super) const DROP_WAIT: Duration = Duration::from_secs(2);
 /// When to tell the user why the process has not exited.
 const WARN_AFTER: Duration = Duration::from_secs(30);
 
@@ -40,7 +40,7 @@ struct Entry {
 pub(super) struct HostedStore {
     server: Option<(TcpServer, Arc<()>)>,
     pub(super) port: u16,
-    linger: Duration,
+    linger: Mutex<Duration>,
     all_hold: AtomicBool,
     owner: Owner,
 }
@@ -74,7 +74,8 @@ impl HostedStore {
         let (port, owner, alive) = (server.local_addr().port(), Owner::current(), Arc::new(()));
         let running = Arc::downgrade(&alive);
         let server = Some((server, alive));
-        let this = Arc::new(Self { server, port, linger, all_hold: false.into(), owner });
+        let this =
+            Arc::new(Self { server, port, linger: linger.into(), all_hold: false.into(), owner });
         let at = Endpoint { host: at.host.clone(), port };
         servers.push(Entry { at, owner, handle: Arc::downgrade(&this), running });
         Ok(this)
@@ -83,6 +84,11 @@ impl HostedStore {
     /// From now on a client that is no holder belongs to a later world, and need not be waited for.
     pub(super) fn all_users_hold(&self) {
         self.all_hold.store(true, Ordering::Relaxed);
+    }
+
+    /// From now on the server stops as soon as it is dropped.
+    pub(super) fn wait_for_nobody(&self) {
+        *lock(&self.linger) = Duration::ZERO;
     }
 }
 
@@ -93,7 +99,10 @@ impl Drop for HostedStore {
             return std::mem::forget(server);
         }
         let (running, all_hold, linger) =
-            (Arc::downgrade(&alive), *self.all_hold.get_mut(), self.linger);
+            (Arc::downgrade(&alive), *self.all_hold.get_mut(), *lock(&self.linger));
+        if linger.is_zero() {
+            return drop(server);
+        }
         let stop = move || {
             let stopped = match all_hold {
                 true => server.shutdown_after_holders(linger),

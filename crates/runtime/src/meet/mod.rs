@@ -1,6 +1,7 @@
 //! The rendezvous: open the job's store, call the roll, and work out what no launcher told.
 
 mod address;
+mod attendance;
 mod claims;
 mod exit;
 mod hosted;
@@ -23,10 +24,23 @@ use dist_env::{
 };
 use dist_store::FileStore;
 
+pub(crate) use self::attendance::Attendance;
 pub(crate) use self::layout::Layout;
 use self::layout::{Place, RankInfo};
 pub(crate) use self::over_mpi::identity_from_mpi;
 use crate::Job;
+
+/// Where a rank meets the others.
+pub(crate) enum Way {
+    /// Where its launcher and settings say.
+    Own,
+    /// Likewise, but it is the launcher too, so the store has started and may have ended.
+    AsLauncher,
+    /// On a store that all ranks share already.
+    Through(Arc<dyn Store>),
+    /// Where its settings say, with ranks of other jobs.
+    Joint,
+}
 
 /// One rank's way into a job.
 struct Meeting<'a> {
@@ -38,6 +52,7 @@ struct Meeting<'a> {
     chosen_address: Option<IpAddr>,
     /// Of the world that this rank will form, if any.
     terms: Option<String>,
+    way: &'a Way,
     started: Instant,
 }
 
@@ -49,15 +64,17 @@ struct Met {
     master: Option<Endpoint>,
     /// Whether the store is a server of ours, which warns if it is open to the network.
     warns: bool,
+    attendance: Option<Arc<Attendance>>,
 }
 
 pub(crate) fn join(
     env: &Environment,
     settings: Settings,
     me: &Identity,
-    given: Option<Arc<dyn Store>>,
+    way: Way,
     backends: Option<&Backends>,
 ) -> Result<Job> {
+    let given = if let Way::Through(store) = &way { Some(store.clone()) } else { None };
     let rendezvous = match given {
         Some(_) => None,
         None if over_mpi::is_asked_for(env, &settings, me) => Some(Rendezvous::Mpi),
@@ -81,6 +98,7 @@ pub(crate) fn join(
         host: settings.get("host_name").map_or_else(dist_launch::host_name, str::to_owned),
         chosen_address: settings.get("advertise_addr").map(address::named).transpose()?,
         terms: backends.map(|it| it.terms(deterministic, check_device_calls)),
+        way: &way,
         started: Instant::now(),
     };
     meeting.credentials.encrypt = settings.is_on("encrypt");
@@ -100,7 +118,8 @@ pub(crate) fn join(
         Some(Rendezvous::ThisNode) => meeting.on_this_node(),
         Some(_) => meeting.over_mpi(),
     };
-    let Met { store, session, place, master, warns } = met.map_err(during_rendezvous)?;
+    let Met { store, session, place, master, warns, attendance } =
+        met.map_err(during_rendezvous)?;
 
     let mut options = GroupOptions::default();
     options.timeout = settings.timeout();
@@ -130,7 +149,18 @@ pub(crate) fn join(
     let layout = place.layout;
     tracing::debug!(rank, world_size, ?layout, address = %options.address, "met the other ranks");
     let agreed = place.same_terms.then_some(session);
-    Ok(Job { rank, world_size, attempt, layout, master, settings, options, store, agreed })
+    Ok(Job {
+        rank,
+        world_size,
+        attempt,
+        layout,
+        master,
+        settings,
+        options,
+        store,
+        agreed,
+        attendance,
+    })
 }
 
 fn during_rendezvous(error: Error) -> Error {
@@ -140,12 +170,16 @@ fn during_rendezvous(error: Error) -> Error {
 }
 
 impl Meeting<'_> {
+    fn is_joint(&self) -> bool {
+        matches!(self.way, Way::Joint)
+    }
+
     /// Meets on a store that tells nothing about the network.
     fn through(&self, store: Arc<dyn Store>) -> Result<Met> {
         let (keys, info) = (self.rendezvous_keys(store.clone()), RankInfo::new(self, None));
         let (session, place) = self.roll_call(&keys).run(info, |ranks| layout::assign(&ranks))?;
         let store = self.session_keys(store, &session);
-        Ok(Met { store, session, place, master: None, warns: false })
+        Ok(Met { store, session, place, master: None, warns: false, attendance: None })
     }
 
     /// The keys on which this job's ranks look for each other.

@@ -8,9 +8,9 @@ use dist_env::{Endpoint, StoreHost};
 use dist_store::{ClientOptions, ServerOptions, TcpStore};
 
 use super::claims::{CheckingClaims, Claims};
-use super::hosted::{HostedStore, StoreHandle};
+use super::hosted::{DROP_WAIT, HostedStore, StoreHandle};
 use super::layout::{self, RankInfo, Route};
-use super::{Meeting, Met};
+use super::{Attendance, Meeting, Met, Way};
 use crate::config_error;
 
 /// Set once a world has formed on a server, which may therefore close at any time.
@@ -23,7 +23,8 @@ impl Meeting<'_> {
         loop {
             let store = Arc::new(self.open(at, host)?);
             // A rank that inits again can reach the last world's server just before it closes.
-            let fresh = matches!(store.try_get(USED), Ok(None));
+            // And the rank 0 of a joint world may have a successor.
+            let fresh = !self.is_joint() && matches!(store.try_get(USED), Ok(None));
             match self.meet_on(store, at, host) {
                 Err(error) if error.kind() == ErrorKind::PeerLost && host == StoreHost::Rank0 => {
                     if fresh || self.time_left().is_zero() {
@@ -39,7 +40,9 @@ impl Meeting<'_> {
     pub(super) fn host_store(&self, at: &Endpoint) -> Result<Arc<HostedStore>> {
         let mut options = ServerOptions::new(self.credentials.clone());
         options.keepalive = self.client_options().keepalive;
-        HostedStore::at(at, &options, self.settings.timeout())
+        // Another job's ranks get time to read why the meeting failed, and no more.
+        let linger = if self.is_joint() { DROP_WAIT } else { self.settings.timeout() };
+        HostedStore::at(at, &options, linger)
     }
 
     pub(super) fn client_options(&self) -> ClientOptions {
@@ -50,11 +53,20 @@ impl Meeting<'_> {
 
     fn open(&self, at: &Endpoint, host: StoreHost) -> Result<StoreHandle> {
         let hosts = self.me.rank == 0 && host == StoreHost::Rank0;
-        let server = if hosts { self.host_or_share(at)? } else { None };
         let mut options = self.client_options();
         // Whether PyTorch's store will do is checked below.
         options.allow_remote_pytorch = true;
-        let client = TcpStore::connect_within(&at.host, at.port, &options, self.time_left());
+        let (server, client) = loop {
+            let server = if hosts { self.host_or_share(at)? } else { None };
+            // A store that has been up and is gone does not come back.
+            let was_up = hosts && server.is_none() || matches!(self.way, Way::AsLauncher);
+            let wait = if was_up { self.time_left().min(PROBE) } else { self.time_left() };
+            let client = TcpStore::connect_within(&at.host, at.port, &options, wait);
+            let is_gone = client.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout);
+            if !(hosts && was_up && is_gone) || self.time_left().is_zero() {
+                break (server, client);
+            }
+        };
         let client = client.map_err(|error| match (error.kind(), host, hosts) {
             (ErrorKind::Timeout, StoreHost::Rank0, false) => {
                 Error::new(ErrorKind::Timeout, format!("rank 0 did not join\n  {error}"))
@@ -102,24 +114,35 @@ impl Meeting<'_> {
         let client = &store.client;
         let claims = Claims::new(client, self);
         claims.check()?;
-        let keys = CheckingClaims { keys: self.rendezvous_keys(store.clone()), claims: &claims };
+        let attendance = self.is_joint().then(|| Arc::new(Attendance::new(store.clone())));
+        let watched = attendance.clone().map_or(store.clone() as Arc<dyn Store>, |it| it);
+        let keys = CheckingClaims { keys: self.rendezvous_keys(watched.clone()), claims: &claims };
         let route =
             Route { local: client.local_ip(), server: client.server_addr().ip().to_canonical() };
         // Rank 0 must not leave before the server knows whom to linger for. But a rank that held
         // before it saw a session could keep the last world's server from closing.
-        let hold = || if host == StoreHost::Rank0 { client.hold() } else { Ok(()) };
-        let info = RankInfo::new(self, Some(route));
-        let (session, place) = self.roll_call(&keys).run_with(hold, info, |ranks| {
-            let places = layout::assign(&ranks)?;
-            if host == StoreHost::Rank0 {
-                client.hold()?;
-                store.set(USED, b"")?;
-                store.server.iter().for_each(|server| server.all_users_hold());
-            }
-            Ok(places)
-        })?;
+        let arrive = || {
+            attendance.iter().try_for_each(|it| it.arrive(self))?;
+            if host == StoreHost::Rank0 { client.hold() } else { Ok(()) }
+        };
+        let roll_call = || {
+            self.roll_call(&keys).run_with(arrive, RankInfo::new(self, Some(route)), |ranks| {
+                attendance.iter().try_for_each(|it| it.close())?;
+                let places = layout::assign(&ranks)?;
+                if host == StoreHost::Rank0 {
+                    client.hold()?;
+                    store.set(USED, b"")?;
+                    store.server.iter().for_each(|server| server.all_users_hold());
+                }
+                Ok(places)
+            })
+        };
+        let (session, place) = match &attendance {
+            Some(attendance) => attendance.repeat(self.me.rank, roll_call)?,
+            None => roll_call()?,
+        };
         claims.take()?;
-        let (store, master) = (self.session_keys(store.clone(), &session), Some(at.clone()));
-        Ok(Met { store, session, place, master, warns: !client.is_pytorch() })
+        let (store, master) = (self.session_keys(watched, &session), Some(at.clone()));
+        Ok(Met { store, session, place, master, warns: !client.is_pytorch(), attendance })
     }
 }

@@ -19,6 +19,9 @@ use super::serve::{MARK, mark, refuse_if_spawned};
 use super::{AnyError, Spawned, serve_spawned};
 use crate::{Engine, EngineConfig, World, config_error};
 
+const NO_RESULT: &str = "exited without a result: its function called exit, or its main never \
+                         reached the spawn; call serve_spawned at the top of main";
+
 /// Runs `worker` on `ranks` fresh processes that form a world, and returns each rank's value, or
 /// the first error or panic with its rank. No process is left either way.
 ///
@@ -52,8 +55,8 @@ where
 #[derive(Clone)]
 #[must_use]
 pub struct Spawn {
-    launch: Launch,
-    variables: Vec<(OsString, OsString)>,
+    pub(super) launch: Launch,
+    pub(super) variables: Vec<(OsString, OsString)>,
     args: Vec<OsString>,
 }
 
@@ -160,6 +163,28 @@ impl Spawn {
         E: Into<AnyError>,
         F: FnOnce(&W, P) -> Result<T, E> + 'static,
     {
+        let (mut commands, mailboxes, start) = self.prepare(0, config, payload, worker)?;
+        let outcome =
+            self.launch.run(|rank| commands[rank].take().expect("spawn never restarts"))?;
+        collect(&mailboxes, start, &outcome, None)
+    }
+
+    /// Each rank's command, the mailboxes of those from `first` on, and where their results start.
+    /// In a process that was spawned, it does not return.
+    pub(super) fn prepare<W, P, T, E, F>(
+        &mut self,
+        first: usize,
+        config: &W::Config,
+        payload: &P,
+        worker: F,
+    ) -> Result<(Vec<Option<Command>>, Vec<File>, u64)>
+    where
+        W: Spawned,
+        P: Serialize + DeserializeOwned,
+        T: Serialize,
+        E: Into<AnyError>,
+        F: FnOnce(&W, P) -> Result<T, E> + 'static,
+    {
         serve_spawned(worker);
         refuse_if_spawned::<F>();
         let mut env = Environment::current();
@@ -170,38 +195,43 @@ impl Spawn {
         let payload = encode(&(config, payload))?;
         let mut mailboxes = Vec::new();
         let mut commands = Vec::new();
-        for _ in 0..self.launch.nproc_per_node {
-            let (mailbox, command) = self
-                .prepare::<F>(&payload)
-                .map_err(|cause| Error::io("pass the payload", cause))?;
-            mailboxes.push(mailbox);
+        let mut add = |rank| {
+            let mut command = self.command::<F>()?;
+            if rank >= first {
+                let mut mailbox = tempfile::tempfile()?;
+                mailbox.write_all(&payload)?;
+                command.stdin(mailbox.try_clone()?);
+                mailboxes.push(mailbox);
+            }
             commands.push(Some(command));
+            std::io::Result::Ok(())
+        };
+        for rank in 0..self.launch.nproc_per_node {
+            add(rank).map_err(|cause| Error::io("pass the payload", cause))?;
         }
-        let outcome =
-            self.launch.run(|rank| commands[rank].take().expect("spawn never restarts"))?;
-        collect(&mailboxes, payload.len() as u64, &outcome)
+        Ok((commands, mailboxes, payload.len() as u64))
     }
 
-    fn prepare<F: 'static>(&self, payload: &[u8]) -> std::io::Result<(File, Command)> {
-        let mut mailbox = tempfile::tempfile()?;
-        mailbox.write_all(payload)?;
+    fn command<F: 'static>(&self) -> std::io::Result<Command> {
         // Still this very program, even if its file has been rebuilt since.
         let running = Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists());
         let mut command = Command::new(running.map_or_else(std::env::current_exe, Ok)?);
         command.arg0(std::env::args_os().next().unwrap_or_default()).args(&self.args);
-        command.envs(self.variables.iter().cloned()).stdin(mailbox.try_clone()?);
+        command.envs(self.variables.iter().cloned());
         command.env(MARK, mark::<F>());
         command.env("DIST_INIT_METHOD", "env://").env("DIST_STORE_HOST", "auto");
-        Ok((mailbox, command))
+        Ok(command)
     }
 }
 
-fn collect<T: DeserializeOwned>(
+/// The ranks' values or the first cause, given the calling process's `own` fault if it was a rank.
+pub(super) fn collect<T: DeserializeOwned>(
     mailboxes: &[File],
     start: u64,
     outcome: &Outcome,
+    own: Option<Fault>,
 ) -> Result<Vec<T>> {
-    let (mut values, mut faults) = (Vec::new(), Vec::new());
+    let (mut values, mut faults) = (Vec::new(), Vec::from_iter(own));
     for mailbox in mailboxes {
         let report =
             read_from(mailbox, start).map_err(|cause| Error::io("read a result", cause))?;
@@ -227,6 +257,9 @@ fn collect<T: DeserializeOwned>(
     match (Fault::first(faults, silent.map(|crash| crash.rank)), silent) {
         (Some(fault), None) => Err(fault.error),
         (Some(fault), Some(_)) if !leads && !fault.is_echo => Err(fault.error),
+        (_, Some(early)) if early.status().success() => {
+            Err(config_error(format!("rank {} {NO_RESULT}", early.rank)).with_peer(early.rank))
+        }
         (_, Some(crash)) => {
             let output: String =
                 crash.last_lines.iter().map(|line| format!("\n  | {line}")).collect();
@@ -235,10 +268,9 @@ fn collect<T: DeserializeOwned>(
         (None, None) if !outcome.success() => {
             Err(Error::new(ErrorKind::Aborted, outcome.to_string()))
         }
-        (None, None) if values.len() < mailboxes.len() => Err(config_error(
-            "a rank exited without a result: its function called exit, or its main never reached \
-             the spawn; call serve_spawned at the top of main",
-        )),
+        (None, None) if values.len() < mailboxes.len() => {
+            Err(config_error(format!("a rank {NO_RESULT}")))
+        }
         (None, None) => Ok(values),
     }
 }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use super::AnyError;
 use super::fault::{Fault, run_rank};
 use super::mailbox::{decode, encode, read_from};
-use crate::{Engine, EngineConfig, World, config_error};
+use crate::{Engine, EngineConfig, Init, World, config_error};
 
 /// Holds the spawning process's id, which a rank's own children fail to match, and the function.
 pub(super) const MARK: &str = "DIST_SPAWNED_BY";
@@ -35,7 +35,7 @@ mod sealed {
     pub trait Start: Sized {
         type Config: Serialize + DeserializeOwned;
 
-        fn start(config: &Self::Config) -> Result<Self>;
+        fn start(config: &Self::Config, init: Init) -> Result<Self>;
 
         fn world_group(&self) -> &Group;
     }
@@ -43,8 +43,8 @@ mod sealed {
     impl Start for World {
         type Config = ();
 
-        fn start((): &()) -> Result<Self> {
-            crate::init()
+        fn start((): &(), init: Init) -> Result<Self> {
+            init.connect()
         }
 
         fn world_group(&self) -> &Group {
@@ -55,8 +55,8 @@ mod sealed {
     impl Start for Engine {
         type Config = EngineConfig;
 
-        fn start(config: &EngineConfig) -> Result<Self> {
-            Self::start(config)
+        fn start(config: &EngineConfig, init: Init) -> Result<Self> {
+            Self::start_with(config, init)
         }
 
         fn world_group(&self) -> &Group {
@@ -117,7 +117,7 @@ fn serve<W: Spawned, P: DeserializeOwned, T: Serialize>(
     exit_with(|letter, rank| match decode::<(W::Config, P)>(&letter) {
         Ok((config, payload)) => {
             drop(letter);
-            run_rank(rank, W::start(&config), |started| {
+            run_rank(rank, W::start(&config, Init::new()), |started| {
                 Ok(encode(&Ok::<_, Fault>(worker(started, payload)?))?)
             })
         }
@@ -139,7 +139,7 @@ fn exit_with<W: Spawned>(
         let report = result.or_else(|fault| encode(&Err::<(), _>(fault)))?;
         mailbox.write_all_at(&report, end).map_err(failed)?;
         if !succeeded {
-            started.inspect(|started| started.world_group().abort("its function failed"));
+            started.inspect(|started| started.world_group().abort(super::FAILED));
         }
         Ok(succeeded)
     };

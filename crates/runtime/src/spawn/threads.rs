@@ -45,7 +45,7 @@ impl Init {
             let (result, world) = run_rank(rank, world, |world| worker(world).map_err(Into::into));
             if result.is_err() {
                 let _ = store.failed.set(rank);
-                world.inspect(|world| world.abort("its function failed"));
+                world.inspect(|world| world.abort(super::FAILED));
             }
             result
         };

@@ -8,7 +8,7 @@ use std::path::Path;
 use dist_nccl::cudarc::driver::CudaContext;
 use dist_nccl::output;
 use dist_runtime::topology::{Axis, Sizes};
-use dist_runtime::{Device, DeviceKind, Engine, EngineConfig, ReduceOp, Result};
+use dist_runtime::{Device, DeviceKind, Engine, EngineConfig, Init, ReduceOp, Result};
 use dist_test::Ranks;
 
 use crate::assert_says;
@@ -107,4 +107,27 @@ fn an_engine_starts_on_gb10() {
 #[test]
 fn an_engine_starts_on_jetson_orin() {
     ranks_divide_the_hosts_memory("orin");
+}
+
+#[test]
+fn a_rank_keeps_its_gpu_in_a_joint_world() {
+    three_ranks("joint", "r570").run_bare(|rank| {
+        let engine = start(|_| {})?;
+        let (own, gpu) = (engine.world(), Device::Cuda(rank as u32));
+        let at = own.broadcast_value(Some(&format!("127.0.0.1:{}", crate::port())), 0)?;
+        let on_host = Init::new().connect()?;
+        // In reverse, so that the new local rank would choose another GPU.
+        let init = Init::new().rank(2 - rank).world_size(3);
+        for (init, own) in [(init.clone(), own), (init.clone().backend("nccl"), &on_host)] {
+            let joint = init.connect_jobs(own, &at, "secret")?;
+            assert_eq!((joint.device(), joint.job().local_rank()), (gpu, 2 - rank));
+            let stream = CudaContext::new(rank)?.new_stream()?;
+            let mut weights = stream.clone_htod(&[rank as u32])?;
+            joint.broadcast(&mut output(&mut weights, &stream)?, 0)?;
+            assert_eq!(stream.clone_dtoh(&weights)?, [2]);
+            joint.barrier()?;
+        }
+        assert_eq!(init.backend("cpu").connect_jobs(own, &at, "secret")?.device(), Device::Host);
+        Ok(())
+    });
 }

@@ -8,6 +8,10 @@ mod engine;
 mod engine_on_gpus;
 #[cfg(feature = "cpu")]
 mod hosted_store;
+#[cfg(feature = "cpu")]
+mod joint;
+#[cfg(feature = "cpu")]
+mod lead;
 mod log;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 mod nccl;

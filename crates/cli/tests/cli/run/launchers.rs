@@ -4,14 +4,14 @@ use dist_test::skip;
 
 use super::{Ended, run, works};
 
-const MPI: &str = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
+pub(super) const MPI: &str = "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1";
 
 /// The first of `names` that is on the path and whose version says `says`.
 fn launcher(names: &[&'static str], says: &str) -> Option<&'static str> {
     names.iter().copied().find(|name| run(&format!("{name} --version")).out.contains(says))
 }
 
-fn open_mpi() -> Option<&'static str> {
+pub(super) fn open_mpi() -> Option<&'static str> {
     launcher(&["mpirun.openmpi", "mpirun"], "Open MPI")
 }
 
@@ -29,7 +29,7 @@ pub(super) fn isolated(script: &str) -> Ended {
 }
 
 /// Runs each step on one cluster of two nodes. `None` means that this host cannot run Slurm.
-fn under_slurm<const N: usize>(steps: [&str; N]) -> Option<[Ended; N]> {
+pub(super) fn under_slurm<const N: usize>(steps: [&str; N]) -> Option<[Ended; N]> {
     let lines = steps
         .iter()
         .enumerate()

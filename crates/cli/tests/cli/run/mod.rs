@@ -1,6 +1,6 @@
 //! `distctl run`, and programs under other launchers, as real processes.
 //!
-//! Each test is a few shell lines, in which `distctl` and `all_reduce` are on the path.
+//! Each test is a few shell lines, in which `distctl` and the examples are on the path.
 
 mod by_hand;
 mod gpus;
@@ -10,6 +10,7 @@ mod nodes;
 mod one_node;
 mod output;
 mod secret;
+mod two_jobs;
 
 use std::fs;
 use std::net::TcpListener;
