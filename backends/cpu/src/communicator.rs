@@ -156,7 +156,7 @@ unsafe impl Progress for CpuCommunicator {
         self.group.probe(from, tag, wait)
     }
 
-    fn subscribe(&self, waker: Weak<Waker>) {
-        self.group.subscribe(waker);
+    fn subscribe(&self, waker: Weak<Waker>, departures: bool) {
+        self.group.subscribe(waker, departures);
     }
 }

@@ -136,13 +136,15 @@ impl Group {
         subscribers.iter().filter_map(Weak::upgrade).for_each(|waker| waker.wake_by_ref());
     }
 
-    pub(crate) fn subscribe(&self, waker: Weak<Waker>) {
+    pub(crate) fn subscribe(&self, waker: Weak<Waker>, departures: bool) {
         let mut subscribers = lock(&self.subscribers);
         subscribers.retain(|it| it.strong_count() > 0);
         subscribers.push(waker);
         drop(subscribers);
-        let peers = self.members.others().map(|rank| self.members.peers[rank]);
-        self.endpoint.act(|state| peers.for_each(|peer| state.protocol.watch(self.id, peer)));
+        if departures {
+            let peers = self.members.others().map(|rank| self.members.peers[rank]);
+            self.endpoint.act(|state| peers.for_each(|peer| state.protocol.watch(self.id, peer)));
+        }
     }
 
     /// The error for needing `peer`, which has left. It may have done so after a call that differs.

@@ -47,7 +47,7 @@ pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::find_backend;
 pub use spawn::{Spawn, Spawned, serve_spawned, spawn, spawn_threads};
-pub use step::{StepLeader, StepWorker};
+pub use step::{StepLeader, StepWorker, Ticket};
 pub use survey::{Finding, survey};
 
 fn unavailable(reason: impl ToString) -> Error {

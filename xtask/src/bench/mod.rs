@@ -8,6 +8,7 @@ mod hosts;
 mod peers;
 pub(crate) mod rpc;
 pub(crate) mod startup;
+pub(crate) mod steps;
 pub(crate) mod store;
 
 use std::error::Error;

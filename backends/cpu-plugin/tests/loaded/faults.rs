@@ -203,6 +203,27 @@ fn a_step_worker_that_leaves_is_reported() {
     });
 }
 
+/// With next to no credit every send waits for its receive, as any may in a plugin.
+#[test]
+fn requests_in_flight_do_not_deadlock_with_replies_that_wait_to_be_received() {
+    let ranks = dist_test::Ranks::new(3).env("DIST_BACKEND", crate::file());
+    ranks.env("DIST_CPU_STASH_BYTES", "4096").run(|world| {
+        if world.rank() > 0 {
+            let mut worker = StepWorker::<Vec<u32>, Vec<u32>>::new(world)?;
+            while let Some(step) = worker.recv()? {
+                worker.reply(&step)?;
+            }
+            return Ok(());
+        }
+        let mut leader = StepLeader::<Vec<u32>, Vec<u32>>::new(world)?;
+        let tickets = (0..8).map(|step| leader.request(&vec![step; 300_000]));
+        for (step, ticket) in (0..).zip(tickets.collect::<Result<Vec<_>>>()?) {
+            assert!(ticket.wait()? == [vec![step; 300_000], vec![step; 300_000]]);
+        }
+        Ok(leader.finish()?)
+    });
+}
+
 /// The plugin has its own copy of every static, those that notice a fork too.
 #[test]
 #[cfg(target_os = "linux")]

@@ -105,9 +105,9 @@ impl DerefMut for OwnPart {
 }
 
 impl SharedMemory for OwnPart {
-    fn part_of(&self, rank: usize) -> Option<*const u8> {
+    fn part_of(&self, rank: usize) -> Option<*mut u8> {
         let Region { map, stride, .. } = &*self.region;
-        (rank < map.len() / stride).then(|| self.region.part(rank).cast_const())
+        (rank < map.len() / stride).then(|| self.region.part(rank))
     }
 }
 

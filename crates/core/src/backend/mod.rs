@@ -22,7 +22,7 @@ pub(crate) use completion::{Outcome, Posted, Request};
 #[doc(hidden)]
 pub use copy::copy;
 pub use op::{EnvelopeSlot, Op};
-pub use progress::Progress;
+pub use progress::{Background, Progress};
 pub(crate) use signature::name_all;
 pub use signature::{Signature, disagreement, fingerprint, name_ranks};
 pub use tally::DeviceTally;
@@ -222,7 +222,7 @@ pub enum Derivation<'a> {
 /// Zeroed memory, aligned to 8 bytes or more, that a communicator can reduce with no staging copy.
 pub trait SharedMemory: DerefMut<Target = [u8]> + Debug + Send + Sync {
     /// Where the same allocation of `rank` is mapped in this process, if it is.
-    fn part_of(&self, rank: usize) -> Option<*const u8> {
+    fn part_of(&self, rank: usize) -> Option<*mut u8> {
         let _ = rank;
         None
     }

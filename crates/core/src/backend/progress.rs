@@ -48,6 +48,18 @@ pub unsafe trait Progress: Send + Sync {
     /// The oldest message with `tag` that no receive has matched, if one comes within `wait`.
     fn probe(&self, from: Option<usize>, tag: u32, wait: Duration) -> Result<Option<Envelope>>;
 
-    /// Wakes `waker`, while it lives, when the group fails or a member leaves it.
-    fn subscribe(&self, waker: Weak<Waker>);
+    /// Wakes `waker`, while it lives, when the group fails and, for `departures`, when a member leaves.
+    fn subscribe(&self, waker: Weak<Waker>, departures: bool);
+}
+
+/// How a communicator's started calls run.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Background {
+    /// By its own [`Progress`].
+    Native,
+    /// On the group's threads.
+    OnThreads,
+    /// They are refused.
+    Never,
 }

@@ -28,6 +28,7 @@ mod world;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use engine::{Caller, Engine};
@@ -38,7 +39,7 @@ pub use shared::SharedBuffer;
 pub use watch::Watch;
 pub use work::{Work, wait_any};
 
-use crate::backend::Op;
+use crate::backend::{Background, Op};
 use crate::flight::FlightRecord;
 use crate::{Call, Error, ErrorKind, GroupOptions, Result};
 
@@ -173,10 +174,22 @@ impl Group {
         }
     }
 
-    /// Whether the host backend keeps calls in flight by itself, and so can cancel a receive.
+    /// How started calls on host memory run.
     #[doc(hidden)]
-    pub fn has_progress(&self) -> bool {
-        self.engine.host.progress().is_some()
+    pub fn background(&self) -> Background {
+        match (self.engine.host.progress(), self.engine.host.allows_background_calls()) {
+            (Some(_), _) => Background::Native,
+            (None, true) => Background::OnThreads,
+            (None, false) => Background::Never,
+        }
+    }
+
+    /// Has a [native](Background::Native) backend wake `waker` when this group fails, and perhaps
+    /// at other times, until the last handle of the waker is dropped.
+    #[doc(hidden)]
+    pub fn wake_on_failure(&self, waker: &Arc<Waker>) {
+        let progress = self.engine.host.progress().filter(|_| !self.engine.owner.is_inherited());
+        progress.inspect(|progress| progress.subscribe(Arc::downgrade(waker), false));
     }
 
     /// The failure that has ended this group, even if no call has met it yet.

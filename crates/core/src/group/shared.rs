@@ -32,7 +32,7 @@ impl<T> SharedBuffer<T> {
 
     /// Where the buffer of `rank` lies, for as long as this one lives, if this process has it mapped.
     #[doc(hidden)]
-    pub fn part_of(&self, rank: usize) -> Option<*const u8> {
+    pub fn part_of(&self, rank: usize) -> Option<*mut u8> {
         match &self.memory {
             Memory::Shared(memory) => memory.part_of(rank),
             Memory::Private(_) => None,

@@ -33,7 +33,7 @@ impl Group {
             let waker = Arc::new(this_thread());
             let is_woken = lock(&watched).as_ref().is_some_and(|group| {
                 let progress = group.engine.host.progress();
-                progress.inspect(|it| it.subscribe(Arc::downgrade(&waker))).is_some()
+                progress.inspect(|it| it.subscribe(Arc::downgrade(&waker), true)).is_some()
             });
             loop {
                 let news = lock(&watched).as_ref().map(Group::loss);

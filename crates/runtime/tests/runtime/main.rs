@@ -21,6 +21,8 @@ mod rendezvous;
 mod spawn;
 mod step;
 #[cfg(feature = "cpu")]
+mod steps_in_flight;
+#[cfg(feature = "cpu")]
 mod values;
 
 use std::net::TcpListener;

@@ -32,7 +32,11 @@ fn steps_of_every_size_arrive_in_order_and_replies_come_back() {
                 let mut leader = StepLeader::<String, (usize, String)>::new(&world)?;
                 for (step, length) in lengths() {
                     let text = text(step, length);
-                    if step % 3 == 0 { leader.send(&text) } else { leader.request(&text) }?;
+                    if step % 3 == 0 {
+                        leader.send(&text)
+                    } else {
+                        leader.request(&text).map(drop)
+                    }?;
                     if step % 3 == 1 {
                         assert!(leader.collect()? == [(1, text.clone()), (2, text)]);
                     }

@@ -1,0 +1,200 @@
+//! The end that sends steps.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+use dist_core::backend::Background;
+use dist_core::codec::Payload;
+use dist_core::fork::lock;
+use dist_core::{Error, ErrorKind, Group, Result, Watch};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::message::{Kind, Message};
+use super::receiver::{Wait, blocked};
+use super::routes::{self, Fanout};
+use super::ticket::{Replies, Ticket};
+use super::{LEADER, blame, misuse};
+
+/// Past this many requests whose tickets were dropped, a step waits for the oldest one's replies.
+const MOST_ABANDONED: usize = 64;
+
+type Requests = BTreeMap<u64, Arc<Mutex<Replies>>>;
+
+/// Rank 0's end of a step queue, with steps of type `S` and replies of type `R`.
+///
+/// Sending waits only for a worker that is far behind. That and waiting for replies have the group's
+/// deadline. If the leader is dropped without [`finish`](Self::finish), or its process dies, the
+/// workers get an error.
+///
+/// ```
+/// use dist_runtime::{StepLeader, StepWorker};
+///
+/// dist_runtime::spawn_threads(3, |world| {
+///     if world.rank() == 0 {
+///         let mut leader = StepLeader::<String, usize>::new(world)?;
+///         let first = leader.request(&"prefill".to_owned())?;
+///         let second = leader.request(&"decode".to_owned())?;
+///         assert_eq!([first.wait()?, second.wait()?], [[7, 7], [6, 6]]);
+///         return leader.finish();
+///     }
+///     let mut worker = StepWorker::<String, usize>::new(world)?;
+///     while let Some(step) = worker.recv()? {
+///         worker.reply(&step.len())?;
+///     }
+///     Ok(())
+/// })?;
+/// # Ok::<(), dist_runtime::Error>(())
+/// ```
+pub struct StepLeader<S, R = ()> {
+    watches: Vec<Watch>,
+    group: Group,
+    fanout: Fanout,
+    /// By number: the last request, and those whose replies may be wanted or still on their way.
+    requests: Requests,
+    /// Those of them that have no ticket.
+    abandoned: BTreeSet<u64>,
+    dropped: (flume::Sender<u64>, flume::Receiver<u64>),
+    types: PhantomData<fn(S) -> R>,
+}
+
+impl<S: Serialize, R: DeserializeOwned> StepLeader<S, R> {
+    /// Opens a queue on rank 0 of `group`, while every other rank calls
+    /// [`StepWorker::new`](super::StepWorker::new).
+    ///
+    /// The queue has a group of its own, so it never disturbs other calls on `group`.
+    pub fn new(group: &Group) -> Result<Self> {
+        let (group, _, fanout) = routes::open(group, true)?;
+        let ((watches, requests, abandoned, types), dropped) =
+            (Default::default(), flume::unbounded());
+        Ok(Self { watches, group, fanout, requests, abandoned, dropped, types })
+    }
+
+    /// Sends `step` to all workers, and wants no replies.
+    pub fn send(&mut self, step: &S) -> Result<()> {
+        self.publish(&Message { kind: Kind::Step, payload: Payload::encode(step)? })
+    }
+
+    /// Sends `step` to all workers, and wants a reply from each. The leader is free to do its own
+    /// share, and to send more steps, before it waits for them.
+    pub fn request(&mut self, step: &S) -> Result<Ticket<R>> {
+        self.ask(step, None)
+    }
+
+    /// Like [`request`](Self::request), but only the workers with these `ranks` in the group reply.
+    pub fn request_from(&mut self, step: &S, ranks: &[usize]) -> Result<Ticket<R>> {
+        let workers = 1..self.group.size();
+        let asked = BTreeSet::from_iter(ranks.iter().copied().filter(|it| workers.contains(it)));
+        if asked.len() != ranks.len() {
+            return Err(misuse(format!(
+                "cannot ask ranks {ranks:?} for replies; name each once, from 1 to {}",
+                workers.len()
+            )));
+        }
+        self.ask(step, Some(asked.into_iter().collect()))
+    }
+
+    /// Waits for the replies to the last request, in place of its ticket.
+    pub fn collect(&mut self) -> Result<Vec<R>> {
+        let Some((_, replies)) = self.requests.last_key_value() else {
+            return Err(misuse("no replies are due; send the step with `request`"));
+        };
+        blocked(lock(replies).take(Wait::Block))
+    }
+
+    /// Calls `report` on another thread if the queue fails while this leader lives: a worker dies,
+    /// exits or is dropped, or a call fails, or it is aborted. A leader that waits for work passes
+    /// the error to whatever it waits on.
+    pub fn on_failure(&mut self, report: impl FnOnce(Error) + Send + 'static) -> Result<()> {
+        self.group.watch(report).map(|watch| self.watches.push(watch))
+    }
+
+    /// Fails the queue, so that the workers get an error with this `reason`.
+    pub fn abort(&self, reason: &str) {
+        self.group.abort(reason);
+    }
+
+    /// Waits for the replies that are due, which their tickets keep, and tells the workers that no
+    /// more steps will come.
+    pub fn finish(mut self) -> Result<()> {
+        self.watches.clear();
+        receive(&self.requests, Wait::Block)?;
+        self.requests.clear();
+        self.fanout.send(&Message::bare(Kind::End), None)
+    }
+
+    fn ask(&mut self, step: &S, asked: Option<Vec<usize>>) -> Result<Ticket<R>> {
+        let number = self.requests.last_key_value().map_or(0, |(last, _)| last + 1);
+        let (tag, payload) = (number as u32, Payload::encode(step)?);
+        let workers = asked.clone().unwrap_or_else(|| (1..self.group.size()).collect());
+        self.publish(&Message { kind: Kind::Request { tag, asked }, payload })?;
+        let replies = Arc::new(Mutex::new(Replies::new(self.group.clone(), tag, workers)));
+        self.requests.insert(number, replies.clone());
+        Ok(Ticket { replies, number, dropped: self.dropped.0.clone(), reply: PhantomData })
+    }
+
+    fn publish(&mut self, message: &Message) -> Result<()> {
+        self.discard_abandoned()?;
+        let requests = &self.requests;
+        let take_in = || receive(requests, Wait::Return);
+        // On other backends a worker may wait in `reply` until the leader receives.
+        match self.group.background() {
+            Background::OnThreads if !requests.is_empty() => {
+                self.fanout.send(message, Some(&take_in))
+            }
+            Background::Never => {
+                receive(requests, Wait::Block).and_then(|()| self.fanout.send(message, None))
+            }
+            _ => self.fanout.send(message, None),
+        }
+    }
+
+    fn discard_abandoned(&mut self) -> Result<()> {
+        self.abandoned.extend(self.dropped.1.try_iter());
+        let last = self.requests.last_key_value().map(|(&last, _)| last);
+        while let Some(&oldest) = self.abandoned.first().filter(|&&it| Some(it) != last) {
+            let is_full = self.abandoned.len() > MOST_ABANDONED;
+            let wait = if is_full { Wait::Block } else { Wait::Return };
+            if lock(&self.requests[&oldest]).receive(wait)?.is_pending() {
+                break;
+            }
+            self.abandoned.pop_first();
+            self.requests.remove(&oldest);
+        }
+        Ok(())
+    }
+}
+
+/// Receives replies, the oldest first, for as long as `wait` allows.
+fn receive(requests: &Requests, wait: Wait<'_>) -> Result<()> {
+    for replies in requests.values() {
+        // A thread that holds one is receiving it.
+        let replies =
+            if let Wait::Block = wait { Some(lock(replies)) } else { replies.try_lock().ok() };
+        if let Some(mut replies) = replies
+            && replies.receive(wait)?.is_pending()
+        {
+            break;
+        }
+    }
+    Ok(())
+}
+
+impl<S, R> Drop for StepLeader<S, R> {
+    /// A ticket keeps this rank in the group, and so the workers would wait on.
+    fn drop(&mut self) {
+        if self.requests.values().any(|replies| Arc::strong_count(replies) > 1) {
+            self.watches.clear();
+            let problem = "dropped its StepLeader without `finish`";
+            self.group.fail(blame(&self.group, LEADER, ErrorKind::PeerLost, problem));
+        }
+    }
+}
+
+impl<S, R> fmt::Debug for StepLeader<S, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("StepLeader").field(&self.group).finish()
+    }
+}
