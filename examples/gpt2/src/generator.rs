@@ -1,176 +1,150 @@
 //! The generation loop on rank 0, and the loop in which the other ranks follow it.
 
+use std::collections::VecDeque;
+use std::mem::take;
 use std::ops::ControlFlow;
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::Receiver;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use dist_runtime::topology::Axis;
-use dist_runtime::{Engine, StepLeader, StepWorker};
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use dist_runtime::{Engine, StepLeader, StepWorker, Ticket};
 use serde::{Deserialize, Serialize};
-use tokenizers::Tokenizer;
 
+use crate::client::{Client, Order};
+use crate::model::Piece;
+use crate::sequence::Sequence;
 use crate::{Stage, sampling};
 
-/// One pass through the model.
+/// One pass of a batch through the model.
 #[derive(Serialize, Deserialize)]
 struct Step {
-    tokens: Vec<u32>,
-    position: usize,
-    temperature: f32,
-    seed: u64,
+    pieces: Vec<Piece>,
+    /// The temperature and the seed for each piece's next token.
+    draws: Vec<(f32, u64)>,
+    /// The sequences whose caches can go.
+    ended: Vec<u64>,
 }
 
 impl Step {
-    /// This rank's share of the step. One rank gets the next token.
-    fn run(&self, stage: &mut Stage) -> Result<Option<u32>> {
-        let logits = stage.forward(&self.tokens, self.position)?;
-        Ok(logits.map(|logits| sampling::choose(&logits, self.temperature, self.seed)))
+    /// This rank's share of the step. One rank gets the next tokens.
+    fn run(&self, stage: &mut Stage) -> Result<Option<Vec<u32>>> {
+        stage.forget(&self.ended);
+        let choose = |(logits, &(temperature, seed)): (&Vec<f32>, _)| {
+            sampling::choose(logits, temperature, seed)
+        };
+        let logits = stage.forward(&self.pieces)?;
+        Ok(logits.map(|logits| logits.iter().zip(&self.draws).map(choose).collect()))
     }
 }
 
 /// Runs rank 0's steps until it finishes. Every other rank calls this.
 pub fn follow(engine: &Engine, mut stage: Stage) -> Result<()> {
-    let mut steps = StepWorker::<Step, u32>::new(engine.world())?;
+    let mut steps = StepWorker::<Step, Vec<u32>>::new(engine.world())?;
     while let Some(step) = steps.recv()? {
-        if let Some(token) = step.run(&mut stage)? {
-            steps.reply(&token)?;
+        if let Some(tokens) = step.run(&mut stage)? {
+            steps.reply(&tokens)?;
         }
     }
     Ok(())
 }
 
-/// How to continue a prompt.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// The most tokens to generate.
-    pub max_tokens: usize,
-    /// 0 is greedy.
-    pub temperature: f32,
-    /// Makes sampling repeatable.
-    pub seed: Option<u64>,
+/// A batch that has passed rank 0.
+struct Batch {
+    sequences: Vec<Sequence>,
+    ticket: Ticket<Vec<u32>>,
+    /// Its next tokens, if rank 0 chose them.
+    chosen: Option<Vec<u32>>,
 }
 
-/// What was generated for one prompt.
-#[derive(Debug, Default)]
-pub struct Completion {
-    /// The new tokens, with the end-of-text token if there was one.
-    pub tokens: Vec<u32>,
-    /// Their text.
-    pub text: String,
-    /// Whether the model ended the text itself.
-    pub stopped: bool,
-    /// The time that all tokens but the first took.
-    pub decoding: Duration,
-    /// Rank 0's part of that time in tensor-parallel collectives.
-    pub in_collectives: Duration,
-}
-
-/// Rank 0: it owns the tokenizer, leads the steps, and computes its own shard too.
+/// Rank 0: it forms batches, leads the steps, and computes its own shard too.
 pub struct Generator {
     stage: Stage,
-    tokenizer: Tokenizer,
-    steps: StepLeader<Step, u32>,
-    /// The rank that chooses each token, unless this one does.
+    steps: StepLeader<Step, Vec<u32>>,
+    /// The rank that chooses the tokens, unless this one does.
     chooser: Option<usize>,
+    batch_size: usize,
+    stages: usize,
+    /// Not begun, between two steps, and in the pipeline. The oldest are first.
+    waiting: VecDeque<Sequence>,
+    ready: VecDeque<Sequence>,
+    in_flight: VecDeque<Batch>,
+    ended: Vec<u64>,
 }
 
 impl Generator {
     /// Opens the step queue, while the other ranks call [`follow`].
-    pub fn new(engine: &Engine, stage: Stage, folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let tokenizer = Tokenizer::from_file(&path).map_err(Error::from_boxed);
-        let tokenizer = tokenizer.with_context(|| format!("cannot use {}", path.display()))?;
-        let chooser = engine.place().group(Axis::Pp).pop().filter(|&rank| rank > 0);
-        Ok(Self { stage, tokenizer, steps: StepLeader::new(engine.world())?, chooser })
+    pub fn new(engine: &Engine, stage: Stage, batch_size: usize) -> Result<Self> {
+        let pipeline = engine.place().group(Axis::Pp);
+        let (stages, chooser) = (pipeline.len(), pipeline.last().copied().filter(|&rank| rank > 0));
+        let (waiting, ready, in_flight, ended) = Default::default();
+        let steps = StepLeader::new(engine.world())?;
+        Ok(Self { stage, steps, chooser, batch_size, stages, waiting, ready, in_flight, ended })
     }
 
-    /// Calls `report` once nothing more can be generated, even if no step is under way.
-    pub fn on_failure(&mut self, report: impl FnOnce(Error) + Send + 'static) -> Result<()> {
-        Ok(self.steps.on_failure(|error| report(error.into()))?)
-    }
-
-    /// The tokens of `text`.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode(text, false).map_err(Error::from_boxed)?.get_ids().to_vec())
-    }
-
-    /// Refuses what the model cannot do, before any rank has begun.
-    pub fn check(&self, prompt: &[u32], options: Options) -> Result<()> {
-        let (words, positions) = (self.stage.config.vocab_size, self.stage.config.n_positions);
-        let Options { max_tokens, temperature, .. } = options;
-        ensure!(!prompt.is_empty(), "the prompt is empty");
-        ensure!((0.0..=100.0).contains(&temperature), "the temperature must be 0 to 100");
-        if let Some(token) = prompt.iter().find(|&&token| token as usize >= words) {
-            bail!("there is no token {token}; the model's are 0 to {}", words - 1);
-        }
-        ensure!(
-            prompt.len().saturating_add(max_tokens) <= positions,
-            "a prompt of {} tokens and {max_tokens} more pass the model's {positions} positions",
-            prompt.len()
-        );
+    /// Generates for `client`, whose `orders` these are, until it stops this or a rank fails.
+    pub fn run(mut self, client: &Client, orders: Receiver<Order>) -> Result<()> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.serve(client, &orders)));
+        let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("the generator panicked")));
+        client.set_outcome(&outcome);
+        outcome.inspect_err(|error| self.steps.abort(&error.to_string()))?;
+        // It fails if a signal has ended the other ranks already.
+        _ = self.steps.finish();
         Ok(())
     }
 
-    /// Continues `prompt`, and hands each piece of text to `on_text`, which may end it early.
-    pub fn generate(
-        &mut self,
-        prompt: &[u32],
-        options: Options,
-        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
-    ) -> Result<Completion> {
-        self.check(prompt, options)?;
-        let mut seeds = SmallRng::seed_from_u64(options.seed.unwrap_or_else(rand::random));
-        let mut step = Step {
-            tokens: prompt.to_vec(),
-            position: 0,
-            temperature: options.temperature,
-            seed: 0,
-        };
-        let mut completion = Completion::default();
-        // Tokens are bytes, so one may end in the middle of a character.
-        let mut unsaid = Vec::new();
-        for index in 0..options.max_tokens {
-            step.seed = seeds.random();
-            let (started, spent) = (Instant::now(), self.stage.time_in_collectives());
-            let token = self.run(&step)?;
-            if index > 0 {
-                completion.decoding += started.elapsed();
-                completion.in_collectives += self.stage.time_in_collectives() - spent;
-            }
-            step.position += step.tokens.len();
-            step.tokens = vec![token];
-            completion.tokens.push(token);
-            completion.stopped = Some(token) == self.stage.config.eos_token_id;
-
-            unsaid.push(token);
-            let text = self.tokenizer.decode(&unsaid, true).map_err(Error::from_boxed)?;
-            let is_last = completion.stopped || index + 1 == options.max_tokens;
-            if is_last || !text.ends_with(char::REPLACEMENT_CHARACTER) {
-                unsaid.clear();
-                completion.text += &text;
-                if on_text(&text).is_break() || is_last {
-                    break;
+    fn serve(&mut self, client: &Client, orders: &Receiver<Order>) -> Result<()> {
+        let reporter = client.clone();
+        self.steps.on_failure(move |error| reporter.stop(Err(error.into())))?;
+        loop {
+            let is_idle = self.waiting.is_empty() && self.begun() == 0;
+            let first = is_idle.then(|| orders.recv()).transpose()?;
+            for order in first.into_iter().chain(orders.try_iter()) {
+                match order {
+                    Order::Generate(sequences) => self.waiting.extend(sequences),
+                    Order::Stop(outcome) => return outcome,
                 }
             }
+            // One more batch than stages, so that rank 0 has the next at hand.
+            let room = self.batch_size * (self.stages + 1) - self.begun();
+            self.ready.extend(self.waiting.drain(..room.min(self.waiting.len())));
+            let must_wait = self.ready.is_empty() || self.in_flight.len() > self.stages;
+            match self.in_flight.front() {
+                Some(oldest) if must_wait || oldest.ticket.is_done() => self.end_oldest(client)?,
+                _ if must_wait => {}
+                _ => self.begin_batch()?,
+            }
         }
-        Ok(completion)
     }
 
-    fn run(&mut self, step: &Step) -> Result<u32> {
-        let mut run = || {
-            self.steps.request_from(step, self.chooser.as_slice())?;
-            let ours = step.run(&mut self.stage)?;
-            ours.or(self.steps.collect()?.pop()).context("no rank chose a token")
+    fn begun(&self) -> usize {
+        self.ready.len() + self.in_flight.iter().map(|it| it.sequences.len()).sum::<usize>()
+    }
+
+    fn begin_batch(&mut self) -> Result<()> {
+        // A few sequences are spread, so that each stage has a batch.
+        let size = self.begun().div_ceil(self.stages).min(self.batch_size).min(self.ready.len());
+        let mut sequences = Vec::from_iter(self.ready.drain(..size));
+        let (pieces, draws) = sequences.iter_mut().map(Sequence::next_piece).unzip();
+        let step = Step { pieces, draws, ended: take(&mut self.ended) };
+        let ticket = self.steps.request_from(&step, self.chooser.as_slice())?;
+        let chosen = step.run(&mut self.stage)?;
+        self.in_flight.push_back(Batch { sequences, ticket, chosen });
+        Ok(())
+    }
+
+    fn end_oldest(&mut self, client: &Client) -> Result<()> {
+        let Some(Batch { sequences, ticket, chosen }) = self.in_flight.pop_front() else {
+            return Ok(());
         };
-        // The ranks are no longer in step, so nothing more can be generated.
-        run().inspect_err(|error| self.steps.abort(&error.to_string()))
-    }
-
-    /// Lets the other ranks end.
-    pub fn finish(self) -> Result<()> {
-        Ok(self.steps.finish()?)
+        let mut replies = ticket.wait()?;
+        let tokens = chosen.or(replies.pop()).context("no rank chose the tokens")?;
+        for (mut sequence, token) in sequences.into_iter().zip(tokens) {
+            match sequence.add(token, self.stage.time_in_collectives(), client)? {
+                ControlFlow::Continue(()) => self.ready.push_back(sequence),
+                ControlFlow::Break(()) => self.ended.push(sequence.id),
+            }
+        }
+        Ok(())
     }
 }

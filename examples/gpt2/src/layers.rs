@@ -1,5 +1,6 @@
 //! One rank's shard of each kind of layer. Hidden states have the shape `[tokens, hidden]`.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use dist_runtime::topology::{Axis, Place};
 use dist_runtime::{Group, ReduceOp};
 
 use crate::Config;
+use crate::model::{Piece, rows};
 use crate::weights::Weights;
 
 /// The ranks that share each layer, and the time that their collectives have taken.
@@ -119,8 +121,8 @@ pub(crate) struct Block {
     mlp_in: ColumnParallel,
     mlp_out: RowParallel,
     head_size: usize,
-    /// The keys and values of the sequence so far, each `[heads, tokens, head_size]`.
-    cache: Option<(Tensor, Tensor)>,
+    /// The keys and values of each sequence so far, each `[heads, tokens, head_size]`.
+    caches: HashMap<u64, (Tensor, Tensor)>,
 }
 
 impl Block {
@@ -160,42 +162,50 @@ impl Block {
                 tp.share(inner),
             )?,
             head_size,
-            cache: None,
+            caches: HashMap::new(),
         })
     }
 
-    /// `position` is that of the first token; 0 begins a new sequence.
+    pub(crate) fn forget(&mut self, sequences: &[u64]) {
+        sequences.iter().for_each(|sequence| _ = self.caches.remove(sequence));
+    }
+
     pub(crate) fn forward(
         &mut self,
         x: &Tensor,
-        position: usize,
+        pieces: &[Piece],
         tp: &mut TensorParallel,
     ) -> Result<Tensor> {
-        let attended = self.attend(&self.attention_norm.forward(x)?, position)?;
+        let qkv = self.qkv.forward(&self.attention_norm.forward(x)?)?;
+        let attend = |(piece, rows): (_, Range<_>)| {
+            self.attend(&qkv.narrow(0, rows.start, rows.len())?, piece)
+        };
+        let attended = pieces.iter().zip(rows(pieces)).map(attend).collect::<Result<Vec<_>>>()?;
+        let attended = Tensor::cat(&attended, 0)?;
         let x = (x + self.attention_out.forward(&attended, tp)?)?;
         let inner = self.mlp_in.forward(&self.mlp_norm.forward(&x)?)?.gelu()?;
         Ok((x + self.mlp_out.forward(&inner, tp)?)?)
     }
 
-    fn attend(&mut self, x: &Tensor, position: usize) -> Result<Tensor> {
-        let tokens = x.dim(0)?;
-        let qkv = self.qkv.forward(x)?.reshape((tokens, 3, (), self.head_size))?;
+    fn attend(&mut self, qkv: &Tensor, piece: &Piece) -> Result<Tensor> {
+        let (tokens, position) = (piece.tokens.len(), piece.position);
+        let qkv = qkv.reshape((tokens, 3, (), self.head_size))?;
         let qkv = qkv.permute((1, 2, 0, 3))?.contiguous()?;
         let (queries, mut keys, mut values) = (qkv.get(0)?, qkv.get(1)?, qkv.get(2)?);
-        if let Some((earlier_keys, earlier_values)) = self.cache.take().filter(|_| position > 0) {
+        if let Some((earlier_keys, earlier_values)) = self.caches.remove(&piece.sequence) {
             keys = Tensor::cat(&[earlier_keys, keys], 1)?;
             values = Tensor::cat(&[earlier_values, values], 1)?;
         }
         let seen = position + tokens;
         let is_future = |at: usize| at % seen > position + at / seen;
         let mask = (0..tokens * seen).map(|at| if is_future(at) { f32::NEG_INFINITY } else { 0.0 });
-        let mask = Tensor::from_iter(mask, x.device())?.reshape((tokens, seen))?;
+        let mask = Tensor::from_iter(mask, qkv.device())?.reshape((tokens, seen))?;
 
         let scores = (queries.matmul(&keys.t()?)? / (self.head_size as f64).sqrt())?;
         let scores = scores.broadcast_add(&mask)?;
         let odds = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
         let mixed = odds.broadcast_div(&odds.sum_keepdim(D::Minus1)?)?.matmul(&values)?;
-        self.cache = Some((keys, values));
+        self.caches.insert(piece.sequence, (keys, values));
         Ok(mixed.transpose(0, 1)?.reshape((tokens, ()))?)
     }
 }
@@ -229,7 +239,7 @@ impl Words {
         tp.sum(&Tensor::stack(&rows, 0)?)
     }
 
-    /// Every word's logit, for a hidden state of one token.
+    /// Every word's logit, for each row of `x`.
     pub(crate) fn logits(&self, x: &Tensor, tp: &mut TensorParallel) -> Result<Tensor> {
         let ours = x.matmul(&self.table.t()?)?;
         tp.timed(|group| dist_candle::all_gather(group, &ours, 1))

@@ -1,15 +1,19 @@
 //! GPT-2 on candle, divided over ranks by tensor and pipeline parallelism.
 //!
-//! Rank 0 runs a [`Generator`], which sends each step through the step queue. The other ranks
-//! [`follow`]. Tensors pass between ranks through [`dist_candle`].
+//! Rank 0 runs a [`Generator`], which batches the prompts of a [`Client`] and sends each step
+//! through the step queue. The other ranks [`follow`]. Tensors pass between ranks through [`dist_candle`].
 
+mod client;
 mod generator;
 pub mod hub;
 mod layers;
 mod model;
 mod sampling;
+mod sequence;
 pub mod server;
 mod weights;
 
-pub use generator::{Completion, Generator, Options, follow};
+pub use client::{Client, Order};
+pub use generator::{Generator, follow};
 pub use model::{Config, Stage};
+pub use sequence::{Completion, Event, Options, Sequence};

@@ -1,13 +1,14 @@
 //! The command line: starts the ranks, and gives each its part.
 
 use std::io::Write;
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::thread;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use dist_gpt2::{Config, Generator, Options, Stage, follow, hub, server};
+use dist_gpt2::{Client, Config, Event, Generator, Options, Stage, follow, hub, server};
 use dist_runtime::topology::Sizes;
 use dist_runtime::{DeviceKind, Engine, EngineConfig, Init, Spawn};
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,9 @@ struct Cli {
     /// Compute threads on each rank.
     #[arg(long, global = true, default_value = "1")]
     threads: std::num::NonZeroU8,
+    /// The most prompts in one step.
+    #[arg(long, global = true, default_value = "8")]
+    batch: std::num::NonZeroU8,
     #[command(subcommand)]
     action: Action,
 }
@@ -46,7 +50,7 @@ enum Device {
 
 #[derive(Subcommand, Serialize, Deserialize)]
 enum Action {
-    /// Continues each prompt.
+    /// Continues the prompts, several at once.
     Generate(Generate),
     /// Serves /health, /v1/models and /v1/completions on 127.0.0.1.
     Serve {
@@ -125,49 +129,53 @@ fn run_rank(engine: &Engine, (cli, folder): (Cli, PathBuf)) -> Result<()> {
     if rank > 0 {
         return follow(engine, stage);
     }
-    let generator = Generator::new(engine, stage, &folder)?;
+    let (client, orders) = Client::new(&folder)?;
+    let generator = Generator::new(engine, stage, cli.batch.get().into())?;
+    let run = || generator.run(&client, orders);
     match &cli.action {
-        Action::Generate(arguments) => generate(arguments, generator),
-        Action::Serve { port } => server::serve(server::listen(*port)?, &cli.model, generator),
+        Action::Serve { port } => server::serve(server::listen(*port)?, &cli.model, &client, run),
+        Action::Generate(arguments) => thread::scope(|threads| {
+            let printing = threads.spawn(|| {
+                let outcome = generate(arguments, &client);
+                // The other ranks are not to blame for a refused prompt, so they end quietly.
+                client.stop(Ok(()));
+                outcome
+            });
+            run()?;
+            printing.join().expect("printing does not panic")
+        }),
     }
 }
 
-fn generate(arguments: &Generate, mut generator: Generator) -> Result<()> {
-    let outcome =
-        arguments.prompts.iter().try_for_each(|prompt| complete(prompt, arguments, &mut generator));
-    // The other ranks are not to blame for a refused prompt, so they end quietly either way.
-    outcome.and(generator.finish())
-}
-
-fn complete(prompt: &str, arguments: &Generate, generator: &mut Generator) -> Result<()> {
-    let Generate { max_tokens, temperature, seed, json, .. } = *arguments;
-    let (tokens, options) = (generator.encode(prompt)?, Options { max_tokens, temperature, seed });
-    generator.check(&tokens, options)?;
-    let mut out = std::io::stdout();
-    let mut show =
-        |text: &str| match json || write!(out, "{text}").and_then(|()| out.flush()).is_ok() {
-            true => ControlFlow::Continue(()),
-            false => ControlFlow::Break(()),
+fn generate(arguments: &Generate, client: &Client) -> Result<()> {
+    let Generate { ref prompts, max_tokens, temperature, seed, json } = *arguments;
+    let tokens = prompts.iter().map(|prompt| client.encode(prompt)).collect::<Result<Vec<_>>>()?;
+    let (mut out, began, mut generated, mut shown) = (std::io::stdout(), Instant::now(), 0, 0);
+    for event in client.generate(&tokens, Options { max_tokens, temperature, seed })? {
+        let (index, event) = event?;
+        if !json && shown == index {
+            write!(out, "{}", prompts[index])?;
+            shown += 1;
+        }
+        let completion = match event {
+            Event::Text(_) if json => continue,
+            Event::Text(text) => {
+                write!(out, "{text}").and_then(|()| out.flush())?;
+                continue;
+            }
+            Event::End(completion) => completion,
         };
-    let _ = show(prompt);
-    let completion = generator.generate(&tokens, options, show)?;
-
-    let seconds = completion.decoding.as_secs_f64();
-    let speed = completion.tokens.len().saturating_sub(1) as f64 / seconds;
-    let share = completion.in_collectives.as_secs_f64() / seconds;
-    if json {
+        generated += completion.tokens.len();
+        let seconds = completion.decoding.as_secs_f64();
         let line = json!({
-            "prompt": prompt,
+            "prompt": prompts[index],
             "tokens": completion.tokens,
             "text": completion.text,
-            "tokens_per_second": speed,
-            "share_in_collectives": share,
+            "tokens_per_second": completion.tokens.len().saturating_sub(1) as f64 / seconds,
+            "share_in_collectives": completion.in_collectives.as_secs_f64() / seconds,
         });
-        return Ok(writeln!(out, "{line}")?);
+        if json { writeln!(out, "{line}") } else { writeln!(out) }?;
     }
-    writeln!(out)?;
-    if seconds > 0.0 {
-        eprintln!("{speed:.1} tokens a second, {:.1}% of the time in collectives", share * 100.0);
-    }
+    eprintln!("{:.1} tokens a second in all", generated as f64 / began.elapsed().as_secs_f64());
     Ok(())
 }

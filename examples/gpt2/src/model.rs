@@ -1,5 +1,6 @@
 //! One rank's part of the model: its shard of the layers of one pipeline stage.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use dist_runtime::topology::Axis;
 use dist_runtime::{Engine, Group};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::layers::{Block, Norm, TensorParallel, Words};
@@ -66,6 +67,36 @@ impl Config {
         );
         Ok(())
     }
+
+    /// The layers of stage `index` of `stages`. The last also computes the logits, which for
+    /// distilgpt2 cost as much as five layers, so it gets fewer.
+    fn layers(&self, index: usize, stages: usize) -> Range<usize> {
+        let layer = 4 * self.n_embd + 2 * self.n_inner.unwrap_or(4 * self.n_embd);
+        let all = self.n_layer + (self.vocab_size + layer / 2) / layer;
+        let earlier = (all * (stages - 1)).div_ceil(stages).min(self.n_layer);
+        let start = |index: usize| match index < stages {
+            true => (earlier * index).div_ceil((stages - 1).max(1)),
+            false => self.n_layer,
+        };
+        start(index)..start(index + 1)
+    }
+}
+
+/// One sequence's part of a batch.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Piece {
+    pub(crate) sequence: u64,
+    pub(crate) tokens: Vec<u32>,
+    /// That of the first token.
+    pub(crate) position: usize,
+}
+
+/// The rows of a batch's hidden state that belong to each of its `pieces`.
+pub(crate) fn rows(pieces: &[Piece]) -> impl Iterator<Item = Range<usize>> {
+    pieces.iter().scan(0, |end, piece| {
+        *end += piece.tokens.len();
+        Some(*end - piece.tokens.len()..*end)
+    })
 }
 
 enum Input {
@@ -81,7 +112,6 @@ enum Output {
 
 /// One rank's weights, cache and groups.
 pub struct Stage {
-    pub(crate) config: Config,
     device: Device,
     tp: TensorParallel,
     pipeline: Group,
@@ -107,7 +137,7 @@ impl Stage {
                 weights.whole("wpe.weight", &[config.n_positions, config.n_embd])?,
             ),
         };
-        let layers = place.layers(config.n_layer)?;
+        let layers = config.layers(pipeline.rank(), pipeline.size());
         let blocks =
             layers.map(|index| Block::load(weights, index, &config, &tp)).collect::<Result<_>>()?;
         let output = match place.next_stage() {
@@ -121,7 +151,7 @@ impl Stage {
             }
         };
         let loaded_bytes = weights.loaded_bytes;
-        Ok(Self { config, device, tp, pipeline, input, blocks, output, loaded_bytes })
+        Ok(Self { device, tp, pipeline, input, blocks, output, loaded_bytes })
     }
 
     /// How much of the checkpoint this rank has read.
@@ -134,16 +164,24 @@ impl Stage {
         self.tp.spent
     }
 
-    /// Runs `tokens`, which start at `position`, through this stage. The first rank of the last
-    /// stage gets the logits of the next token.
+    /// Frees the caches of these sequences.
+    pub(crate) fn forget(&mut self, sequences: &[u64]) {
+        self.blocks.iter_mut().for_each(|block| block.forget(sequences));
+    }
+
+    /// Runs a batch through this stage. The first rank of the last stage gets the logits of each
+    /// piece's next token.
     ///
     /// On a GPU a failed call leaves garbage that only its own group knows of. So each group's
     /// results are waited for before they go to the other group, or to the sampler.
-    pub(crate) fn forward(&mut self, tokens: &[u32], position: usize) -> Result<Option<Vec<f32>>> {
-        let count = tokens.len();
+    pub(crate) fn forward(&mut self, pieces: &[Piece]) -> Result<Option<Vec<Vec<f32>>>> {
         let mut x = match &self.input {
             Input::Embed(words, positions) => {
-                (words.embed(tokens, &mut self.tp)? + positions.narrow(0, position, count)?)?
+                let tokens = Vec::from_iter(pieces.iter().flat_map(|it| &it.tokens).copied());
+                let places =
+                    pieces.iter().map(|it| positions.narrow(0, it.position, it.tokens.len()));
+                let places = Tensor::cat(&places.collect::<Result<Vec<_>, _>>()?, 0)?;
+                (words.embed(&tokens, &mut self.tp)? + places)?
             }
             Input::FromStage(previous) => {
                 let hidden = dist_candle::recv(&self.pipeline, *previous, 0, &self.device)?;
@@ -152,7 +190,7 @@ impl Stage {
             }
         };
         for block in &mut self.blocks {
-            x = block.forward(&x, position, &mut self.tp)?;
+            x = block.forward(&x, pieces, &mut self.tp)?;
         }
         match &self.output {
             Output::ToStage(next) => {
@@ -161,10 +199,12 @@ impl Stage {
                 Ok(None)
             }
             Output::Logits(norm, words) => {
-                let last = norm.forward(&x.narrow(0, count - 1, 1)?)?;
+                let last = rows(pieces).map(|rows| x.get(rows.end - 1));
+                let last =
+                    norm.forward(&Tensor::stack(&last.collect::<Result<Vec<_>, _>>()?, 0)?)?;
                 let logits = words.logits(&last, &mut self.tp)?;
                 dist_candle::wait(&self.tp.group, &self.device)?;
-                Ok((self.tp.group.rank() == 0).then(|| logits.squeeze(0)?.to_vec1()).transpose()?)
+                Ok((self.tp.group.rank() == 0).then(|| logits.to_vec2()).transpose()?)
             }
         }
     }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::TcpStream;
-use std::ops::ControlFlow;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, ensure};
@@ -11,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::Service;
 use super::http::{self, Events, Refusal};
-use crate::{Completion, Generator, Options};
+use crate::{Client, Completion, Event, Options};
 
 const MOST_PROMPTS: usize = 64;
 
@@ -47,21 +46,20 @@ fn is_neutral(name: &str, value: &Value) -> bool {
 }
 
 impl Request {
-    /// The tokens of each prompt, if the whole request can be served.
-    fn prompts(&self, options: Options, generator: &Generator) -> Result<Vec<Vec<u32>>> {
+    /// The tokens of each prompt.
+    fn prompts(&self, client: &Client) -> Result<Vec<Vec<u32>>> {
         for (name, value) in &self.others {
             ensure!(is_neutral(name, value), "{name} is not supported; leave it out");
         }
         let prompts = match &self.prompt {
-            Prompts::Text(text) => vec![generator.encode(text)?],
+            Prompts::Text(text) => vec![client.encode(text)?],
             Prompts::Tokens(tokens) => vec![tokens.clone()],
             Prompts::Texts(texts) => {
-                texts.iter().map(|text| generator.encode(text)).collect::<Result<_>>()?
+                texts.iter().map(|text| client.encode(text)).collect::<Result<_>>()?
             }
             Prompts::TokenLists(lists) => lists.clone(),
         };
         ensure!(prompts.len() <= MOST_PROMPTS, "a request can have at most {MOST_PROMPTS} prompts");
-        prompts.iter().try_for_each(|prompt| generator.check(prompt, options))?;
         Ok(prompts)
     }
 }
@@ -79,11 +77,12 @@ pub(super) fn answer(stream: &TcpStream, body: &[u8], service: &Service) -> io::
         temperature: request.temperature.unwrap_or(1.0),
         seed: request.seed.map(i64::cast_unsigned),
     };
-    let Ok(mut generator) = service.generator.lock() else {
-        return Refusal::new(500, "an earlier request panicked").send(stream);
-    };
-    let prompts = match request.prompts(options, &generator) {
+    let prompts = match request.prompts(&service.client) {
         Ok(prompts) => prompts,
+        Err(cause) => return Refusal::new(400, cause).send(stream),
+    };
+    let news = match service.client.generate(&prompts, options) {
+        Ok(news) => news,
         Err(cause) => return Refusal::new(400, cause).send(stream),
     };
     let envelope = json!({
@@ -93,9 +92,9 @@ pub(super) fn answer(stream: &TcpStream, body: &[u8], service: &Service) -> io::
         "model": service.model,
     });
     if request.stream == Some(true) {
-        return stream_all(Events::begin(stream)?, envelope, &prompts, options, &mut generator);
+        return stream_all(Events::begin(stream)?, envelope, news);
     }
-    match complete_all(envelope, &prompts, options, &mut generator) {
+    match complete_all(envelope, &prompts, news) {
         Ok(answer) => http::send(stream, 200, &answer),
         Err(cause) => Refusal::new(500, cause).send(stream),
     }
@@ -109,12 +108,11 @@ fn choice(index: usize, text: &str, ended: Option<&Completion>) -> Value {
 fn complete_all(
     mut answer: Value,
     prompts: &[Vec<u32>],
-    options: Options,
-    generator: &mut Generator,
+    news: impl Iterator<Item = Result<(usize, Event)>>,
 ) -> Result<Value> {
     let (mut choices, mut generated) = (Vec::new(), 0);
-    for (index, prompt) in prompts.iter().enumerate() {
-        let completion = generator.generate(prompt, options, |_| ControlFlow::Continue(()))?;
+    for event in news {
+        let (index, Event::End(completion)) = event? else { continue };
         generated += completion.tokens.len();
         choices.push(choice(index, &completion.text, Some(&completion)));
     }
@@ -127,23 +125,15 @@ fn complete_all(
 fn stream_all(
     events: Events<'_>,
     mut chunk: Value,
-    prompts: &[Vec<u32>],
-    options: Options,
-    generator: &mut Generator,
+    news: impl Iterator<Item = Result<(usize, Event)>>,
 ) -> io::Result<()> {
-    let mut send = |choice: Value| {
-        chunk["choices"] = json!([choice]);
-        events.send(&chunk)
-    };
-    for (index, prompt) in prompts.iter().enumerate() {
-        let on_text = |text: &str| match send(choice(index, text, None)) {
-            Ok(()) => ControlFlow::Continue(()),
-            Err(_) => ControlFlow::Break(()),
-        };
-        match generator.generate(prompt, options, on_text) {
-            Ok(completion) => send(choice(index, "", Some(&completion)))?,
+    for event in news {
+        chunk["choices"] = json!([match event {
+            Ok((index, Event::Text(text))) => choice(index, &text, None),
+            Ok((index, Event::End(completion))) => choice(index, "", Some(&completion)),
             Err(cause) => return events.end_with(Refusal::new(500, cause).body()),
-        }
+        }]);
+        events.send(&chunk)?;
     }
     events.end_with("[DONE]")
 }

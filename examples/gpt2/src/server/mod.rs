@@ -1,10 +1,10 @@
-//! An OpenAI-compatible server on loopback. It generates for one request at a time.
+//! An OpenAI-compatible server on loopback. Requests share the generator's batches.
 
 mod completions;
 pub mod http;
 
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::Generator;
+use crate::Client;
 
 const MOST_CONNECTIONS: usize = 64;
 const POLL: Duration = Duration::from_millis(50);
@@ -24,7 +24,7 @@ const DRAIN: Duration = Duration::from_secs(5);
 /// Each open connection holds a reference.
 struct Service {
     model: String,
-    generator: Mutex<Generator>,
+    client: Client,
 }
 
 /// Listens on `port` of 127.0.0.1. Port 0 picks a free one.
@@ -33,35 +33,33 @@ pub fn listen(port: u16) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on port {port}; choose another with --port"))
 }
 
-/// Serves under the name `model` until TERM or INT arrives, or a rank fails.
-pub fn serve(listener: TcpListener, model: &str, mut generator: Generator) -> Result<()> {
+/// Serves under the name `model` while `run` runs the generator of `client`: until TERM or INT
+/// arrives, or a rank fails.
+pub fn serve(
+    listener: TcpListener,
+    model: &str,
+    client: &Client,
+    run: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     // A launcher sends TERM when a rank dies, and clients should still learn the cause.
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    let (waker, (report, failure)) = (signals.handle(), mpsc::channel());
-    generator.on_failure(move |error| {
-        let _ = report.send(error);
-        waker.close();
-    })?;
     eprintln!("serving {model} on http://{}", listener.local_addr()?);
-    let service = Arc::new(Service { model: model.to_owned(), generator: Mutex::new(generator) });
-    let weak = Arc::downgrade(&service);
+    let service = Arc::new(Service { model: model.to_owned(), client: client.clone() });
+    let (weak, waker) = (Arc::downgrade(&service), signals.handle());
     thread::spawn(move || accept(&listener, &weak));
-
-    let signalled = signals.forever().next().is_some();
-    let stopping = Instant::now();
-    while Arc::strong_count(&service) > 1 && stopping.elapsed() < DRAIN {
-        thread::sleep(POLL);
-    }
-    if !signalled {
-        return Err(failure.recv()?);
-    }
-    if let Some(service) = Arc::into_inner(service)
-        && let Ok(generator) = service.generator.into_inner()
-    {
-        // Fails if the signal has ended the other ranks already.
-        let _ = generator.finish();
-    }
-    Ok(())
+    thread::scope(|threads| {
+        threads.spawn(move || {
+            signals.forever().next();
+            let stopping = Instant::now();
+            while Arc::strong_count(&service) > 1 && stopping.elapsed() < DRAIN {
+                thread::sleep(POLL);
+            }
+            client.stop(Ok(()));
+        });
+        let outcome = run();
+        waker.close();
+        outcome
+    })
 }
 
 fn accept(listener: &TcpListener, service: &Weak<Service>) {

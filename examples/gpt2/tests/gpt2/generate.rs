@@ -48,12 +48,32 @@ fn tp_3_matches_transformers() {
 
 #[test]
 fn pp_2_matches_transformers() {
-    matches_transformers(1, 2, 235);
+    matches_transformers(1, 2, 313);
 }
 
 #[test]
 fn tp_2_by_pp_2_matches_transformers() {
-    matches_transformers(2, 2, 120);
+    matches_transformers(2, 2, 160);
+}
+
+#[test]
+fn prompts_that_outnumber_the_pipeline_get_the_tokens_that_each_would_alone() {
+    let (folder, reference) = (model_or_skip!(), reference());
+    let cases = reference["cases"].as_array().unwrap().iter().cycle().take(11);
+    let output = Command::new(PROGRAM)
+        .args(["generate", "--json", "--max-tokens", "5", "--pp", "3", "--batch", "2"])
+        .args(cases.clone().map(|case| case["prompt"].as_str().unwrap()))
+        .arg("--model")
+        .arg(folder)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let expected = cases.map(|case| json!(case["tokens"].as_array().unwrap()[..5]));
+    assert_eq!(
+        Vec::from_iter(lines.map(|line| line.unwrap()["tokens"].take())),
+        Vec::from_iter(expected)
+    );
 }
 
 #[test]

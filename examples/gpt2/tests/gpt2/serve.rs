@@ -95,6 +95,22 @@ fn the_server_streams_samples_and_refuses() {
     assert_ne!(sample(1), sample(-2));
 }
 
+#[test]
+fn a_request_is_answered_while_a_longer_one_streams() {
+    model_or_skip!();
+    let (server, reference) = (server("1").args(["--pp", "2"]).start().unwrap(), reference());
+    let long = json!({"prompt": "Once", "max_tokens": 1000, "temperature": 0, "stream": true});
+    let mut long = events(&server, &long);
+    assert!(long.next().unwrap().contains("choices"));
+    let case = &reference["cases"][0];
+    let body =
+        json!({"prompt": case["prompt"], "max_tokens": reference["max_tokens"], "temperature": 0});
+    assert_eq!(complete(&server, &body).1["choices"][0]["text"], case["text"]);
+    // Had the long one been served first, it would have been whole by now.
+    kill_rank(&children(&server), 1);
+    assert!(long.last().unwrap().contains("rank 1"));
+}
+
 fn bad_requests_are_refused(server: &Server) {
     let refusals = [
         (json!({}), 400, "missing field `prompt`"),
