@@ -201,11 +201,10 @@ fn every_worker_and_an_idle_leader_name_a_rank_that_dies_or_drops_its_end() {
                 worker.recv().and_then(|_| worker.reply(&()))?;
                 if world.rank() == victim {
                     world.job().store().get("idle", LONG)?;
-                    return Ok(if dies {
-                        kill_process(getpid(), Signal::KILL)?
-                    } else {
-                        drop(worker)
-                    });
+                    if dies {
+                        kill_process(getpid(), Signal::KILL)?;
+                    }
+                    return Ok(());
                 }
                 worker.recv().unwrap_err()
             };

@@ -1,5 +1,6 @@
 //! The examples, run as real processes.
 
+mod data_parallel;
 mod engine;
 mod hello;
 mod rpc;
