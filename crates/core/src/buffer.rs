@@ -136,6 +136,12 @@ impl<'a, T> Buf<'a, T> {
     pub fn untyped(self) -> Buf<'a> {
         Buf(self.0, PhantomData)
     }
+
+    /// What it borrows.
+    #[doc(hidden)]
+    pub fn raw(&self) -> RawBuf {
+        self.0
+    }
 }
 
 impl<'a, T> BufMut<'a, T> {
@@ -143,6 +149,12 @@ impl<'a, T> BufMut<'a, T> {
     #[inline]
     pub fn untyped(self) -> BufMut<'a> {
         BufMut(self.0, PhantomData)
+    }
+
+    /// What it borrows.
+    #[doc(hidden)]
+    pub fn raw(&self) -> RawBuf {
+        self.0
     }
 }
 

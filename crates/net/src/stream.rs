@@ -1,6 +1,6 @@
 //! A connection's bytes, encrypted or not.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
@@ -82,6 +82,23 @@ impl Read for &Stream {
             None => socket.read(into),
             Some(session) => lock(session).read(socket, into),
         }
+    }
+
+    fn read_vectored(&mut self, parts: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        if self.session.is_none() {
+            return Ok(rustix::io::readv(self, parts)?);
+        }
+        let mut total = 0;
+        for part in parts.iter_mut().filter(|part| !part.is_empty()) {
+            // The next read meets the error again, or the end of the stream.
+            let read =
+                self.read(part).or_else(|cause| if total > 0 { Ok(0) } else { Err(cause) })?;
+            total += read;
+            if read < part.len() {
+                break;
+            }
+        }
+        Ok(total)
     }
 }
 

@@ -10,8 +10,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::method::{Handler, check_name, erase};
+use crate::net::frame::Kind;
 use crate::node::Node;
-use crate::{Among, Context, HandlerError, Member, Method, Reply, Roles, Target, invalid, lock};
+use crate::{
+    Among, Context, HandlerError, Member, Method, Reply, Role, Roles, Target, invalid, lock,
+};
 use dist_core::codec::Payload;
 
 /// A handle on this process's place in an RPC world, which any thread may clone and use.
@@ -35,26 +38,38 @@ impl Agent {
         &self.node.info.member
     }
 
-    /// The size of each role.
+    /// The size of each role, without added servers.
     pub fn roles(&self) -> Roles {
         self.node.config.terms.roles
     }
 
-    /// The members' names, in rank order. Of dynamic clients, only those present are listed.
+    /// The members' names, in the order of global ranks. Of a dynamic world's servers and clients,
+    /// only those present are listed.
     pub fn names(&self, among: Among) -> Vec<String> {
+        let role = self.me().role;
+        let listed = self.members(|member, present| {
+            (among == Among::All || member.role == role)
+                && (present || !self.node.config.terms.may_return(member.role))
+        });
+        listed.iter().map(Member::name).collect()
+    }
+
+    /// The servers that are present now, added ones included, in rank order.
+    pub fn servers(&self) -> Vec<Member> {
+        self.members(|member, present| present && member.role == Role::Server)
+    }
+
+    fn members(&self, wanted: impl Fn(&Member, bool) -> bool) -> Vec<Member> {
         let Some(roster) = self.node.roster() else { return Vec::new() };
-        let terms = self.node.config.terms;
-        let peers = roster.peers.range(self.global_ranks(among)).map(|(_, peer)| peer);
-        let listed =
-            peers.filter(|peer| peer.present || !terms.is_transient(peer.info.member.role));
-        listed.map(|peer| peer.info.member.name()).collect()
+        let peers = roster.peers.values().filter(|peer| wanted(&peer.info.member, peer.present));
+        peers.map(|peer| peer.info.member.clone()).collect()
     }
 
     /// Whether `target` has joined and, as far as this process knows, can still be reached.
     pub fn is_alive<'a>(&self, target: impl Into<Target<'a>>) -> bool {
         let Node { config, mailbox, .. } = &*self.node;
         let Some(roster) = self.node.roster() else { return false };
-        let global_rank = roster.global_rank(&config.terms.roles, target.into());
+        let global_rank = roster.global_rank(&config.terms, target.into());
         let Some(peer) = global_rank.ok().and_then(|rank| roster.peers.get(&rank)) else {
             return false;
         };
@@ -104,7 +119,8 @@ impl Agent {
     ) -> Result<Reply<R>> {
         check_name("method", method.name())?;
         let arguments = Payload::encode(arguments)?;
-        self.node.call(target.into(), method.name.clone(), &arguments, self.timeout)
+        let call = (Kind::Call, method.name.clone());
+        self.node.call(target.into(), call, &arguments, self.timeout, |_, _| ())
     }
 
     /// Shuts RPC down in this process at once. Pending calls and waits fail, here and on peers.

@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::limits::MEMBERS;
-use crate::master::Terms;
 use crate::method::{Handler, check_name, erase};
+use crate::terms::Terms;
 use crate::{Context, HandlerError, Member, Method, Role, Roles, invalid};
 
 #[derive(Clone, Debug)]
@@ -58,8 +58,8 @@ impl Builder {
         Self { group: name.into(), ..self }
     }
 
-    /// Lets clients come, go and come back at any time. Every member must choose the same.
-    /// By default, all join at the start.
+    /// Lets servers and clients leave and come back, and further servers join, at any time. Every
+    /// member must choose the same. By default, all join at the start.
     pub fn dynamic(mut self) -> Self {
         self.config.terms.dynamic = true;
         self
@@ -146,10 +146,10 @@ impl Builder {
         let Self { role, rank, .. } = *self;
         let roles = self.config.terms.roles;
         check_name("group", &self.group)?;
-        let global_rank = roles.global_rank(role, rank)?;
         if roles.total() > MEMBERS {
             return Err(invalid(format!("{roles} are over the limit of {MEMBERS} members")));
         }
+        let global_rank = self.config.terms.global_rank(role, rank)?;
         if roles.clients > 0 && roles.servers == 0 {
             return Err(invalid("clients need at least one server"));
         }

@@ -4,6 +4,8 @@
 //!   waited for, or awaited under any executor.
 //! - **The store is only for finding the master**, global rank 0. The master admits members,
 //!   tells all who has come and gone, and gathers rounds. Calls go straight to their target.
+//! - **Pages are lent.** A call can send from and receive into its users' own memory, and take it
+//!   back at any time; see [`Pages`].
 //! - **Bounded without deadlock.** Each depth of nested calls has its own threads and its own
 //!   window of calls in flight, so a call never waits for one that is waiting for it.
 //!
@@ -38,14 +40,17 @@ mod master;
 mod method;
 mod net;
 mod node;
+mod pages;
 mod partitions;
 mod pool;
+mod rejoin;
 mod reply;
 mod roles;
 mod roster;
 mod serve;
 mod shutdown;
 mod spin;
+mod terms;
 mod together;
 
 pub use agent::Agent;
@@ -54,10 +59,11 @@ pub use builder::Builder;
 pub use dist_core::auth::{Credentials, Token};
 use dist_core::fork::lock;
 #[doc(no_inline)]
-pub use dist_core::{Bytes, Error, ErrorKind, Result};
+pub use dist_core::{Buf, BufMut, Bytes, DType, Error, ErrorKind, Result};
 pub use method::{Context, HandlerError, Method};
 #[cfg(fuzzing)]
 pub use net::frame::fuzz_frames;
+pub use pages::{Pages, Transfer};
 pub use partitions::{Partitions, Router};
 pub use reply::Reply;
 pub use roles::{Member, Role, Roles, Target};

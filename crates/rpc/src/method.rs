@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::limits::NAME_BYTES;
+use crate::pages::CallersPages;
 use crate::{Agent, Member, invalid};
 use dist_core::codec::Payload;
 
@@ -52,10 +53,16 @@ impl<A, R> fmt::Debug for Method<A, R> {
 }
 
 /// What a handler knows about the call that it serves.
-#[derive(Debug)]
 pub struct Context<'a> {
     pub(crate) agent: &'a Agent,
     pub(crate) caller: &'a Member,
+    pub(crate) pages: &'a CallersPages<'a>,
+}
+
+impl fmt::Debug for Context<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context({} calls {})", self.caller, self.agent.me())
+    }
 }
 
 impl Context<'_> {

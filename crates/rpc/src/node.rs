@@ -26,19 +26,12 @@ use crate::net::frame::Kind;
 use crate::net::mailbox::Mailbox;
 use crate::net::reactor::Reactor;
 use crate::pool::Pool;
+use crate::rejoin::Link;
 use crate::reply::Slot;
 use crate::roster::{MemberInfo, Roster};
 use crate::spin::Spinner;
 use crate::{Member, Reply, Target, invalid, lock, serve, shut_down};
 use dist_core::codec::Payload;
-
-/// What a process gets by joining.
-pub(crate) struct Membership {
-    /// The connection to the master.
-    pub(crate) control: Arc<PeerChannel>,
-    /// This process's info with its serial, encoded for the start of each connection.
-    pub(crate) hello: Payload,
-}
 
 pub(crate) struct Node {
     /// Checked before any lock is taken.
@@ -46,15 +39,18 @@ pub(crate) struct Node {
     pub(crate) config: Config,
     pub(crate) info: MemberInfo,
     /// What an unspecified address on a member's info stands for.
-    pub(crate) master_ip: IpAddr,
+    pub(crate) master_ip: Mutex<IpAddr>,
     pub(crate) mailbox: Arc<Mailbox>,
     pub(crate) spinner: Arc<Spinner>,
     pub(crate) roster: Mutex<Roster>,
     pub(crate) handlers: Mutex<HashMap<String, Handler>>,
     /// By depth.
     pub(crate) pools: Vec<Arc<Pool>>,
-    /// Set to `None` if joining fails.
-    pub(crate) membership: OnceLock<Option<Membership>>,
+    /// Set once joining has succeeded or failed.
+    pub(crate) join_ended: OnceLock<()>,
+    pub(crate) link: Link,
+    /// Why this process was shut down, if another has taken its rank.
+    pub(crate) replaced: OnceLock<Error>,
     /// Each is held during this process's part in a round of that scope.
     pub(crate) in_round: [Mutex<()>; Scope::COUNT],
     pub(crate) calls_started: AtomicU64,
@@ -89,12 +85,14 @@ impl Node {
             owner: Owner::current(),
             config,
             info,
-            master_ip,
+            master_ip: Mutex::new(master_ip),
             mailbox: Arc::new(mailbox),
             spinner,
             roster: Mutex::default(),
             handlers: Mutex::default(),
-            membership: OnceLock::new(),
+            join_ended: OnceLock::new(),
+            link: Link::default(),
+            replaced: OnceLock::new(),
             in_round: Default::default(),
             calls_started: AtomicU64::new(0),
             draining: AtomicBool::new(false),
@@ -108,7 +106,12 @@ impl Node {
     }
 
     pub(crate) fn learn(&self, info: &MemberInfo, present: bool) {
-        lock(&self.roster).learn(info, present);
+        // Failing calls wakes their tasks, so it waits until the roster is unlocked.
+        let replaced = lock(&self.roster).learn(info, present);
+        if let Some(channel) = replaced {
+            let describe = |old| format!("lost {old}: {info} has taken its place");
+            channel.fail(channel.blame(ErrorKind::PeerLost, describe));
+        }
     }
 
     /// `None` in a forked child, which knows of nobody.
@@ -116,18 +119,23 @@ impl Node {
         (!self.owner.is_inherited()).then(|| lock(&self.roster))
     }
 
-    pub(crate) fn joined(&self) -> Result<&Membership> {
+    /// Fails after shutdown, and in a forked child.
+    pub(crate) fn joined(&self) -> Result<()> {
         self.owner.check()?;
-        let membership = self.membership.get().and_then(Option::as_ref);
-        membership.filter(|_| !self.closed.load(SeqCst)).ok_or_else(shut_down)
+        match self.closed.load(SeqCst) {
+            true => Err(self.replaced.get().cloned().unwrap_or_else(shut_down)),
+            false => Ok(()),
+        }
     }
 
+    /// `lend` gets the call's connection and id before it is sent.
     pub(crate) fn call<R: DeserializeOwned>(
         &self,
         target: Target<'_>,
-        method: Cow<'static, str>,
+        (kind, method): (Kind, Cow<'static, str>),
         arguments: &Payload,
         timeout: Duration,
+        lend: impl FnOnce(&Arc<PeerChannel>, u64),
     ) -> Result<Reply<R>> {
         let depth = serve::depth_of_next_call();
         if depth > DEEPEST {
@@ -140,16 +148,17 @@ impl Node {
         }
         let (channel, callee) = self.channel_to(target)?;
         let slot = Arc::new(Slot::new(method, callee, Arc::clone(&self.spinner)));
-        channel.start((Kind::Call, depth), &slot, arguments, timeout)?;
+        channel.start((kind, depth), &slot, arguments, timeout, |id| lend(&channel, id))?;
         self.calls_started.fetch_add(1, SeqCst);
         Ok(Reply::new(slot))
     }
 
     fn channel_to(&self, target: Target<'_>) -> Result<(Arc<PeerChannel>, Arc<MemberInfo>)> {
-        let (membership, me, roles) = (self.joined()?, &self.info.member, self.config.terms.roles);
+        self.joined()?;
+        let (me, terms) = (&self.info.member, self.config.terms);
         let mut roster = lock(&self.roster);
-        let global_rank = roster.global_rank(&roles, target)?;
-        let (role, rank) = roles.locate(global_rank)?;
+        let global_rank = roster.global_rank(&terms, target)?;
+        let (role, rank) = terms.locate(global_rank)?;
         if !me.role.may_call(role) {
             return Err(invalid(format!(
                 "{me} cannot call {role} {rank}: workers call only workers, and servers and \
@@ -168,7 +177,7 @@ impl Node {
             Some(channel) if channel.failed_at().is_none() => channel,
             _ => {
                 let channel = Dialing::start(self, Arc::clone(&info))?;
-                channel.tell(Kind::Hello, &membership.hello);
+                channel.tell(Kind::Hello, &self.link.hello());
                 peer.channel.insert(channel)
             }
         };
@@ -181,7 +190,8 @@ impl Node {
             return;
         }
         self.closed.store(true, SeqCst);
-        self.membership.get_or_init(|| None);
+        self.join_ended.get_or_init(|| ());
+        self.link.wake();
         lock(&self.store_server).take();
         self.pools.iter().for_each(|pool| pool.close());
         self.mailbox.stop(flush_within);

@@ -103,6 +103,14 @@ impl<R: DeserializeOwned> Reply<R> {
         self.is_done()
     }
 
+    pub(crate) fn poll_done(&self, context: &Context<'_>) -> Poll<()> {
+        if self.is_done() || self.slot.is_done_or_wakes(context.waker()) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
     fn take(&self) -> Result<R> {
         self.owner.check()?;
         let Slot { method, callee, state, .. } = &*self.slot;
@@ -117,11 +125,7 @@ impl<R: DeserializeOwned> Future for Reply<R> {
     type Output = Result<R>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        if self.is_done() || self.slot.is_done_or_wakes(context.waker()) {
-            Poll::Ready(self.take())
-        } else {
-            Poll::Pending
-        }
+        self.poll_done(context).map(|()| self.take())
     }
 }
 

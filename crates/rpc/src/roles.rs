@@ -12,7 +12,7 @@ use crate::invalid;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Role {
-    /// Serves clients. Servers take the first global ranks.
+    /// Serves clients. Servers take the first global ranks, and added ones follow the workers.
     Server,
     /// Uses servers. Under dynamic membership, clients come and go.
     Client,
@@ -43,7 +43,7 @@ impl fmt::Display for Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Roles {
-    /// How many servers there are.
+    /// How many servers there are at the start. A dynamic world takes more later.
     pub servers: usize,
     /// How many clients there are, or may be at once under dynamic membership.
     pub clients: usize,
@@ -95,7 +95,7 @@ impl Roles {
     /// The ranks of the servers that a client should use, so that all servers have like loads.
     ///
     /// With more servers than clients, each client gets a run of its own. Otherwise clients take
-    /// one server each, in turn.
+    /// one server each, in turn. It knows nothing of [who is present](crate::Agent::servers).
     pub fn servers_for(&self, client: usize) -> Result<Range<usize>> {
         self.global_rank(Role::Client, client)?;
         self.global_rank(Role::Server, 0)?;

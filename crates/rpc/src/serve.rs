@@ -9,6 +9,7 @@ use dist_core::{Error, ErrorKind, Result};
 use crate::net::channel::PeerChannel;
 use crate::net::frame::Head;
 use crate::node::Node;
+use crate::pages::CallersPages;
 use crate::roster::MemberInfo;
 use crate::spin::Moment;
 use crate::{Agent, Context, invalid, lock};
@@ -46,16 +47,18 @@ impl Request {
 
     fn run(self, agent: &Agent) {
         // A peer may hear that the world has formed, and call, before this process hears it.
-        agent.node.membership.wait();
+        agent.node.join_ended.wait();
         let Some(request) = Arc::clone(&self.channel).park_if_backlogged(self) else { return };
-        let Self { channel, caller, head, deadline, name, payload } = request;
+        let Self { channel, caller, head, deadline, name, mut payload } = request;
         let (name, size) = (String::from_utf8_lossy(&name), payload.size());
         NEXT_DEPTH.set(head.depth + 1);
         let result = channel.check().and_then(|()| {
             if deadline <= agent.node.mailbox.clock.now() {
                 return Err(Error::new(ErrorKind::Timeout, "its deadline passed before it began"));
             }
-            invoke(&Context { agent, caller: &caller.member }, &name, payload)
+            let pages = &CallersPages::take(&channel, head, deadline, &mut payload)?;
+            let context = Context { agent, caller: &caller.member, pages };
+            context.conclude(invoke(&context, &name, payload))
         });
         let me = agent.me();
         let result = result.map_err(|error| {

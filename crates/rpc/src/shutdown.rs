@@ -12,7 +12,7 @@ use dist_store::TcpServer;
 
 use crate::master::{MasterRequest, Scope};
 use crate::node::Node;
-use crate::{Agent, Builder, Role, Roles, lock};
+use crate::{Agent, Builder, Reply, Role, Roles, invalid, lock};
 use dist_core::codec::Payload;
 
 /// This process's membership of an RPC world. It dereferences to the [`Agent`] that makes calls.
@@ -55,15 +55,35 @@ impl Rpc {
     /// Goes on serving until every living member has called this and no call is in flight.
     ///
     /// The wait has no deadline. A member that dies is not waited for, and is named in a
-    /// [`PeerLost`](ErrorKind::PeerLost) error at the end; the master's death ends the wait at once.
+    /// [`PeerLost`](ErrorKind::PeerLost) error at the end; in a static world, the master's death
+    /// ends the wait at once.
     ///
     /// Under dynamic membership, servers wait for the clients that are present, and a client waits
-    /// only for its own calls and handlers.
+    /// only for its own calls and handlers. A master that is gone has
+    /// [`join_timeout`](Builder::join_timeout) to come back.
     pub fn shutdown(self) -> Result<()> {
+        let is_client = self.node.config.terms.dynamic && self.me().role == Role::Client;
+        self.end(if is_client { Node::leave } else { Node::end_together })
+    }
+
+    /// Takes a server or client out of a dynamic world, which goes on. Others stop calling it, and
+    /// it finishes its own calls and the handlers that it has.
+    ///
+    /// Any other member gets an error, and is [shut down at once](Agent::shutdown_now).
+    pub fn leave(self) -> Result<()> {
+        if !self.node.config.terms.may_return(self.me().role) {
+            return Err(invalid(format!(
+                "{} cannot leave: only a dynamic world's servers and clients can; call shutdown",
+                self.me()
+            )));
+        }
+        self.end(Node::leave)
+    }
+
+    fn end(self, finish: fn(&Node) -> Result<()>) -> Result<()> {
         let node = &self.node;
         node.owner.check()?;
-        let is_transient = node.config.terms.is_transient(self.me().role);
-        let result = if is_transient { node.leave() } else { node.end_together() };
+        let result = finish(node);
         // A caller that is paused has until its deadline to take its results.
         node.close(node.config.timeout.max(node.config.keepalive));
         result
@@ -88,8 +108,12 @@ impl Node {
     fn leave(&self) -> Result<()> {
         self.draining.store(true, SeqCst);
         self.await_own_calls()?;
-        let control = &self.joined()?.control;
-        self.ask::<()>(control, "shutdown", &MasterRequest::Leave, self.config.timeout)?.wait()?;
+        let told = self.ask(&self.control()?, "leave", &MasterRequest::Leave, self.config.timeout);
+        match told.and_then(Reply::<()>::wait) {
+            Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
+            // With no master, there is nobody to tell.
+            _ => {}
+        }
         self.await_handlers()?;
         self.await_own_calls()
     }
@@ -100,7 +124,14 @@ impl Node {
         let wave = |news: bool| {
             self.round(Scope::Exit, "shutdown", Payload::encode(&news)?, Duration::MAX)
         };
-        wave(true)?;
+        loop {
+            let control = self.control()?;
+            let Err(error) = wave(true) else { break };
+            if !self.config.terms.dynamic || control.check().is_ok() {
+                return Err(error);
+            }
+            self.await_master(error)?;
+        }
         self.draining.store(true, SeqCst);
         let (mut counted, mut handlers_ended) = (None, Ok(()));
         loop {
@@ -118,18 +149,10 @@ impl Node {
     /// Each call has its own deadline, so this wait needs none.
     fn await_own_calls(&self) -> Result<()> {
         let deadline = Deadline::after(Duration::MAX);
-        let pending = || {
-            let roster = lock(&self.roster);
-            roster
-                .peers
-                .values()
-                .filter_map(|it| it.channel.as_ref())
-                .any(|it| it.has_pending_calls())
-        };
-        while pending() {
+        while lock(&self.roster).has_pending_calls() {
             deadline.pause();
         }
-        self.joined().map(drop)
+        self.joined()
     }
 
     fn await_handlers(&self) -> Result<()> {

@@ -22,6 +22,8 @@ use dist_core::codec::Payload;
 const MASTER_GRACE: Duration = Duration::from_secs(5);
 
 /// Who takes part. They must all make the same calls in the same order.
+///
+/// An added server takes no part. A restarted one has missed calls, so rounds that include it fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Among {
@@ -120,7 +122,7 @@ impl Node {
         let _alone = lock(&self.in_round[scope.index()]);
         let arrive = MasterRequest::Arrive { scope, purpose: purpose.into(), value };
         let give_up = MasterRequest::GiveUp(Some(scope), timeout);
-        self.ask_until(&self.joined()?.control, purpose, &arrive, timeout, &give_up)
+        self.ask_until(&self.control()?, purpose, &arrive, timeout, &give_up)
     }
 
     /// Asks the master. After `timeout` it sends `give_up`, which makes the master answer.
@@ -155,7 +157,7 @@ impl Node {
             MasterRequest::Arrive { scope, .. } => 1 + scope.index() as u8,
             _ => 0,
         };
-        control.start((Kind::MasterRequest, lane), &slot, &Payload::encode(ask)?, timeout)?;
+        control.start((Kind::MasterRequest, lane), &slot, &Payload::encode(ask)?, timeout, drop)?;
         Ok(Reply::new(slot))
     }
 }

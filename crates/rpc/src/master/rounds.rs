@@ -11,7 +11,8 @@ use std::time::Duration;
 use dist_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Master, Phase, ReplyTo};
+use super::{INSTEAD, Master, Phase, ReplyTo};
+use crate::limits::MEMBERS;
 use crate::{Role, invalid};
 use dist_core::codec::Payload;
 
@@ -39,7 +40,7 @@ impl Scope {
 pub(crate) struct Gathered {
     /// With each member's name, in rank order.
     pub(crate) values: Vec<(String, Payload)>,
-    /// The first static member that was lost, if any.
+    /// The first server or static member that has died and not come back, if any.
     pub(crate) lost: Option<Error>,
 }
 
@@ -70,7 +71,14 @@ impl Master {
         let round = &mut self.rounds[index];
         let expected = ranks.contains(&rank) && !round.arrived.contains_key(&rank);
         let Some(presence) = self.present.get_mut(&rank).filter(|_| expected) else {
-            return self.answer([reply_to], Err(invalid("the member has no place in this round")));
+            let message = match rank >= self.terms.roles.total() {
+                true => format!(
+                    "{} was added to a running world, so it takes no part in {purpose}; {INSTEAD}",
+                    self.name(rank)
+                ),
+                false => "the member has no place in this round".into(),
+            };
+            return self.answer([reply_to], Err(invalid(message)));
         };
         presence.next_round[index] += 1;
         if presence.next_round[index] <= round.number
@@ -117,16 +125,18 @@ impl Master {
         self.end_round_if_complete(Scope::Exit);
     }
 
-    fn end_round_if_complete(&mut self, scope: Scope) {
-        let size =
-            if scope == Scope::Exit { self.present.len() } else { self.ranks_of(scope).len() };
+    pub(super) fn end_round_if_complete(&mut self, scope: Scope) {
+        let size = match scope {
+            Scope::Exit => self.present.len() + self.awaited.len(),
+            _ => self.ranks_of(scope).len(),
+        };
         let arrived = &self.rounds[scope.index()].arrived;
         if arrived.len() < size.max(1) {
             return;
         }
         let values = arrived.iter().map(|(&rank, (_, value))| (self.name(rank), value.clone()));
         let gathered =
-            Gathered { values: values.collect(), lost: self.lost.values().next().cloned() };
+            Gathered { values: values.collect(), lost: self.dead.values().next().cloned() };
         if scope == Scope::Exit {
             self.phase = Phase::Ending;
         }
@@ -146,7 +156,8 @@ impl Master {
     fn ranks_of(&self, scope: Scope) -> Range<usize> {
         match scope {
             Scope::Role(role) => self.terms.roles.global_ranks(role),
-            Scope::All | Scope::Exit => 0..self.terms.roles.total(),
+            Scope::All => 0..self.terms.roles.total(),
+            Scope::Exit => 0..MEMBERS,
         }
     }
 }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::Roles;
 
 fn info(roles: Roles, global_rank: usize) -> MemberInfo {
     let (role, rank) = roles.locate(global_rank).unwrap();
@@ -21,7 +22,7 @@ fn world(workers: usize) -> Master {
     for channel in 0..workers {
         let outputs = master.handle(
             ReplyTo { channel, id: 0 },
-            MasterRequest::Join(terms, info(terms.roles, channel)),
+            MasterRequest::Join(Box::new(Application::new(terms, info(terms.roles, channel)))),
         );
         assert_eq!(outputs.len(), if channel + 1 == workers { workers } else { 0 });
     }
@@ -57,4 +58,21 @@ fn a_failed_round_leaves_nothing_and_names_a_bounded_list() {
     assert!(error.message().starts_with("worker_0, worker_2, worker_3"), "{error}");
     assert!(error.message().ends_with("worker_20 and 79 more did not reach barrier within 1s"));
     assert!(is_free_of_rounds(master));
+}
+
+#[test]
+fn a_survivor_that_is_ahead_of_the_new_master_hears_who_has_died() {
+    let terms = Terms { roles: Roles::serving(3, 0), dynamic: true, encrypt: true };
+    let [first, survivor, dead] = [0, 1, 2].map(|rank| MemberInfo {
+        listener_id: rank.to_string(),
+        serial: 1 + rank as u64,
+        ..info(terms.roles, rank)
+    });
+    let mut master = Master::new(terms, &first.member);
+    let known = vec![(dead.clone(), true)];
+    let application = Application { returning: true, known, ..Application::new(terms, survivor) };
+    master.handle(ReplyTo { channel: 1, id: 0 }, MasterRequest::Join(Box::new(application)));
+    let outputs = master.stop_awaiting(&dead);
+    let [Output::News(1, news)] = &outputs[..] else { panic!("{outputs:?}") };
+    assert_eq!(news.clone().decode(String::new), Ok((dead, false)));
 }

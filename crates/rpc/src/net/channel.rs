@@ -11,7 +11,8 @@ use dist_core::{Error, ErrorKind, Result};
 use dist_net::{Stream, is_exhaustion, is_hangup};
 
 use super::ChannelId;
-use super::frame::{self, Head, Kind, Malformed};
+use super::frame::{self, Head, Kind, Malformed, Sink};
+use super::loan::{Direction, Loans};
 use super::mailbox::Mailbox;
 use super::outbox::Outbox;
 use crate::limits::{BYTES_IN_FLIGHT, CALLS_IN_FLIGHT};
@@ -113,23 +114,26 @@ pub(crate) struct PeerChannel {
     unflushed: AtomicBool,
     calls: Mutex<Calls>,
     room: Condvar,
+    pub(super) loans: Loans,
     failure: OnceLock<(Error, Moment)>,
 }
 
 impl PeerChannel {
     pub(crate) fn new(mailbox: &Arc<Mailbox>) -> Arc<Self> {
-        let (peer, wire, output, unflushed, calls, room, failure) = Default::default();
+        let (peer, wire, output, unflushed, calls, room, loans, failure) = Default::default();
         let (id, mailbox) = (mailbox.next_id(), Arc::clone(mailbox));
-        Arc::new(Self { id, peer, mailbox, wire, output, unflushed, calls, room, failure })
+        Arc::new(Self { id, peer, mailbox, wire, output, unflushed, calls, room, loans, failure })
     }
 
-    /// Sends a call or a request to the master, after waiting for room in the window.
+    /// Sends a call or a request to the master, after waiting for room in the window. `lend`
+    /// gets its id before the peer does.
     pub(crate) fn start(
         &self,
         (kind, depth): (Kind, u8),
         slot: &Arc<Slot>,
         payload: &Payload,
         timeout: Duration,
+        lend: impl FnOnce(u64),
     ) -> Result<()> {
         let (deadline, size) = (self.mailbox.clock.after(timeout), payload.size());
         let mut left = timeout;
@@ -152,9 +156,9 @@ impl PeerChannel {
         let pending = Pending { slot: Some(Arc::clone(slot)), timeout, deadline, depth, size };
         calls.pending.insert(id, pending);
         drop(calls);
+        lend(id);
         self.mailbox.sweep_by(deadline);
-        let head =
-            Head { kind, depth, id, nanos_left: left.as_nanos().try_into().unwrap_or(u64::MAX) };
+        let head = Head { kind, depth, id, amount: left.as_nanos().try_into().unwrap_or(u64::MAX) };
         self.put(lock(&self.output), head, &slot.method, payload, more_to_come);
         Ok(())
     }
@@ -230,20 +234,43 @@ impl PeerChannel {
         self.put(lock(&self.output), Head::new(kind, 0), "", payload, false);
     }
 
-    /// If more frames may follow and the I/O thread is awake, it writes them in one go.
+    /// Tells the caller of `id` that its pages have a place.
+    pub(crate) fn ask_for_pages(&self, id: u64) {
+        self.put(lock(&self.output), Head::new(Kind::Ready, id), "", &Payload::default(), false);
+    }
+
+    /// Sends the pages that are lent for the call `id`, or says that they were withdrawn.
+    pub(crate) fn send_pages(&self, id: u64) {
+        let pages = self.loans.get(id, Direction::Send);
+        self.queue(lock(&self.output), false, |outbox| match pages {
+            Some(pages) => outbox.lend(pages),
+            None => outbox.copy(&frame::piece_head(id, 0)),
+        });
+    }
+
     fn put(
         &self,
-        mut output: MutexGuard<'_, Output>,
+        output: MutexGuard<'_, Output>,
         head: Head,
         name: &str,
         payload: &Payload,
         more_to_come: bool,
     ) {
+        self.queue(output, more_to_come, |to| frame::encode(head, name.as_bytes(), payload, to));
+    }
+
+    /// If more frames may follow and the I/O thread is awake, it writes them in one go.
+    fn queue(
+        &self,
+        mut output: MutexGuard<'_, Output>,
+        more_to_come: bool,
+        add: impl FnOnce(&mut Outbox),
+    ) {
         if output.broken {
             return;
         }
         self.unflushed.store(true, SeqCst);
-        frame::encode(head, name.as_bytes(), payload, &mut output.outbox);
+        add(&mut output.outbox);
         output.deferred = output.deferred || (more_to_come && self.mailbox.defer_flush(self.id));
         if !output.deferred {
             drop(output);
@@ -278,9 +305,11 @@ impl PeerChannel {
             let written = outbox.write_to(stream);
             output = lock(&self.output);
             output.on_wire = outbox.len();
-            if written.is_err() {
+            match written {
+                Ok(true) => self.mailbox.demand_flush(self.id),
+                Ok(false) => {}
                 // The reader reports the failure, once it has read what came before it.
-                output.cut(&mut wire);
+                Err(_) => output.cut(&mut wire),
             }
         }
         self.unflushed.store(output.unsent() > 0 || !output.parked.is_empty(), SeqCst);
@@ -301,6 +330,7 @@ impl PeerChannel {
         let parked = mem::take(&mut output.parked);
         drop((output, wire));
         drop(parked);
+        self.loans.cut_short();
 
         let pending = mem::take(&mut lock(&self.calls).pending);
         self.room.notify_all();
@@ -319,7 +349,7 @@ impl PeerChannel {
     }
 
     /// An error about the peer. `describe` gets its name, host and process id.
-    pub(super) fn blame(&self, kind: ErrorKind, describe: impl Fn(String) -> String) -> Error {
+    pub(crate) fn blame(&self, kind: ErrorKind, describe: impl Fn(String) -> String) -> Error {
         match self.peer.get() {
             Some(peer) => peer.blame(kind, describe(peer.to_string())),
             None => Error::new(kind, describe("an unnamed member".into())),

@@ -29,7 +29,7 @@ impl Dialing {
     pub(crate) fn start(node: &Node, peer: Arc<MemberInfo>) -> Result<Arc<PeerChannel>> {
         let mut address = peer.address;
         if address.ip().is_unspecified() {
-            address.set_ip(node.master_ip);
+            address.set_ip(*crate::lock(&node.master_ip));
         }
         let (options, channel) =
             (super::options(&node.config, &peer), PeerChannel::new(&node.mailbox));

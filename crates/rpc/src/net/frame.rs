@@ -2,11 +2,12 @@
 //!
 //! | part | bytes, little-endian |
 //! |---|---|
-//! | head | kind (1), depth (1), attachment count (2), id (8), nanoseconds left (8) |
+//! | head | kind (1), depth (1), attachment count (2), id (8), amount (8) |
 //! | name, body, then each attachment | length (4), bytes |
+//!
+//! A piece has only a head. Its bytes follow, and do not pass through the decoder.
 
 use std::io::{self, Read};
-use std::mem;
 
 use crate::Bytes;
 use crate::limits::{DEEPEST, MESSAGE_BYTES, NAME_BYTES};
@@ -29,23 +30,33 @@ pub(crate) enum Kind {
     Failure,
     /// From the master: a member came or went.
     News,
+    /// A call whose last attachment has the shapes of its pages.
+    CallWithPages,
+    /// The handler is ready for the caller's pages.
+    Ready,
+    /// From a restarted master, to a member of the last one.
+    Summons,
+    /// Part of a call's pages. An empty one means that the rest was withdrawn.
+    Piece,
 }
 
-const KINDS: [Kind; 6] =
-    [Kind::Hello, Kind::Call, Kind::MasterRequest, Kind::Result, Kind::Failure, Kind::News];
+const KINDS: [Kind; 10] = {
+    use Kind::*;
+    [Hello, Call, MasterRequest, Result, Failure, News, CallWithPages, Ready, Summons, Piece]
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Head {
     pub(crate) kind: Kind,
     pub(crate) depth: u8,
     pub(crate) id: u64,
-    /// Of a call: the time to its deadline when it was sent.
-    pub(crate) nanos_left: u64,
+    /// Of a call: the time to its deadline when it was sent, in nanoseconds. Of a piece: its bytes.
+    pub(crate) amount: u64,
 }
 
 impl Head {
     pub(crate) fn new(kind: Kind, id: u64) -> Self {
-        Self { kind, depth: 0, id, nanos_left: 0 }
+        Self { kind, depth: 0, id, amount: 0 }
     }
 }
 
@@ -70,7 +81,10 @@ pub(crate) fn encode(head: Head, name: &[u8], payload: &Payload, sink: &mut impl
     sink.copy(&[head.kind as u8, head.depth]);
     sink.copy(&(payload.attachments.len() as u16).to_le_bytes());
     sink.copy(&head.id.to_le_bytes());
-    sink.copy(&head.nanos_left.to_le_bytes());
+    sink.copy(&head.amount.to_le_bytes());
+    if head.kind == Kind::Piece {
+        return;
+    }
     sink.copy(&(name.len() as u32).to_le_bytes());
     sink.copy(name);
     for part in std::iter::once(&payload.body).chain(&payload.attachments) {
@@ -79,8 +93,42 @@ pub(crate) fn encode(head: Head, name: &[u8], payload: &Payload, sink: &mut impl
     }
 }
 
+pub(super) fn piece_head(id: u64, bytes: usize) -> Vec<u8> {
+    let (head, mut out) = (Head { amount: bytes as u64, ..Head::new(Kind::Piece, id) }, Vec::new());
+    encode(head, &[], &Payload::default(), &mut out);
+    out
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Malformed;
+
+/// A name, a body or an attachment that is being read.
+#[derive(Debug)]
+struct Part {
+    /// Past `filled`, zeros or what a used buffer last held: clearing it would cost a pass.
+    bytes: Vec<u8>,
+    filled: usize,
+    length: usize,
+}
+
+impl Part {
+    fn new(length: usize) -> Self {
+        let mut bytes = spare::find(length).unwrap_or_else(|| spare::take(length.min(STRIDE)));
+        bytes.truncate(length);
+        Self { bytes, filled: 0, length }
+    }
+
+    /// The place for up to `most` more bytes.
+    fn room(&mut self, most: usize) -> io::Result<&mut [u8]> {
+        let Self { bytes, filled, length } = self;
+        let end = (*length).min(*filled + most);
+        if bytes.capacity() < end {
+            bytes.try_reserve_exact((*length).min(end.max(2 * *filled)) - bytes.len())?;
+        }
+        bytes.resize(bytes.len().max(end), 0);
+        Ok(&mut bytes[*filled..end])
+    }
+}
 
 /// Turns one connection's bytes into frames, however they are cut.
 #[derive(Debug, Default)]
@@ -89,8 +137,7 @@ pub(crate) struct Decoder {
     head: Option<(Head, usize)>,
     /// The head or the length that is being read.
     field: Vec<u8>,
-    /// The part that is being read, and its length.
-    part: Option<(Vec<u8>, usize)>,
+    part: Option<Part>,
     parts: Vec<Vec<u8>>,
     payload_bytes: usize,
 }
@@ -99,54 +146,63 @@ impl Decoder {
     /// Takes bytes from the front of `input` until a frame is whole or `input` is empty.
     pub(crate) fn next(&mut self, input: &mut &[u8]) -> Result<Option<Frame>, Malformed> {
         loop {
-            let (buffer, length) = match (&mut self.part, self.head) {
-                (Some((part, length)), _) => (part, *length),
-                (None, Some(_)) => (&mut self.field, LENGTH),
-                (None, None) => (&mut self.field, HEAD),
-            };
-            let (taken, rest) = input.split_at(input.len().min(length - buffer.len()));
-            buffer.extend_from_slice(taken);
-            *input = rest;
-            if buffer.len() < length {
-                return Ok(None);
-            }
-            match (self.part.take(), self.head) {
-                (_, None) => self.head = Some(self.parse_head()?),
-                (None, Some(_)) => self.begin_part()?,
-                (Some((part, _)), Some((head, count))) => {
-                    self.parts.push(part);
-                    if self.parts.len() == count {
-                        return Ok(Some(self.finish(head)));
-                    }
+            if let Some(part) = &mut self.part {
+                let room = part.room(input.len()).map_err(|_| Malformed)?;
+                let (taken, rest) = input.split_at(room.len());
+                room.copy_from_slice(taken);
+                (part.filled, *input) = (part.filled + taken.len(), rest);
+                if part.filled < part.length {
+                    return Ok(None);
                 }
+                self.parts.extend(self.part.take().map(|part| part.bytes));
+            } else {
+                let length = if self.head.is_some() { LENGTH } else { HEAD };
+                let (taken, rest) = input.split_at(input.len().min(length - self.field.len()));
+                self.field.extend_from_slice(taken);
+                *input = rest;
+                if self.field.len() < length {
+                    return Ok(None);
+                }
+                match self.head {
+                    None => self.head = Some(self.parse_head()?),
+                    Some(_) => self.begin_part()?,
+                }
+                self.field.clear();
             }
-            self.field.clear();
+            if let Some((head, _)) = self.head.filter(|&(_, count)| self.parts.len() == count) {
+                return Ok(Some(self.finish(head)));
+            }
         }
     }
 
     /// How many bytes of the current part are still to come.
     pub(crate) fn missing(&self) -> usize {
-        self.part.as_ref().map_or(0, |(part, length)| length - part.len())
+        self.part.as_ref().map_or(0, |part| part.length - part.filled)
     }
 
-    /// Reads more of the current part straight into its place. Bytes read before an error stay.
-    pub(crate) fn read_part(&mut self, source: impl Read) -> io::Result<usize> {
-        let missing = self.missing();
-        let Some((part, _)) = &mut self.part else { return Ok(0) };
-        let wanted = missing.min(STRIDE);
-        if part.capacity() - part.len() < wanted {
-            part.try_reserve_exact(missing.min(part.len().max(STRIDE)))?;
-        }
-        source.take(wanted as u64).read_to_end(part)
+    /// How many bytes are sure to come before those of any piece.
+    pub(crate) fn before_pieces(&self) -> usize {
+        if self.head.is_some() { self.missing() + HEAD } else { HEAD - self.field.len() }
+    }
+
+    /// Reads more of the current part straight into its place.
+    pub(crate) fn read_part(&mut self, mut source: impl Read) -> io::Result<usize> {
+        let Some(part) = &mut self.part else { return Ok(0) };
+        source.read(part.room(STRIDE)?).inspect(|read| part.filled += read)
     }
 
     fn parse_head(&self) -> Result<(Head, usize), Malformed> {
         let [kind, depth, low, high] = std::array::from_fn(|i| self.field[i]);
-        let [id, nanos_left] =
+        let [id, amount] =
             [4, 12].map(|at| u64::from_le_bytes(std::array::from_fn(|i| self.field[at + i])));
         let &kind = KINDS.get(usize::from(kind)).filter(|_| depth <= DEEPEST).ok_or(Malformed)?;
         let attachments = usize::from(u16::from_le_bytes([low, high]));
-        Ok((Head { kind, depth, id, nanos_left }, 2 + attachments))
+        let parts = match kind {
+            Kind::Piece if attachments > 0 => return Err(Malformed),
+            Kind::Piece => 0,
+            _ => 2 + attachments,
+        };
+        Ok((Head { kind, depth, id, amount }, parts))
     }
 
     fn begin_part(&mut self) -> Result<(), Malformed> {
@@ -156,20 +212,19 @@ impl Decoder {
             return Err(Malformed);
         }
         self.payload_bytes += if is_name { 0 } else { length };
-        self.part = Some((spare::take(length.min(STRIDE)), length));
+        self.part = Some(Part::new(length));
         Ok(())
     }
 
     fn finish(&mut self, head: Head) -> Frame {
         (self.head, self.payload_bytes) = (None, 0);
-        let attachments = self.parts.drain(2..).map(Bytes::from).collect();
-        let [name, body] = [0, 1].map(|index| mem::take(&mut self.parts[index]));
-        self.parts.clear();
+        let mut parts = self.parts.drain(..);
+        let [name, body] = [(); 2].map(|()| parts.next().unwrap_or_default());
+        let attachments = parts.map(Bytes::from).collect();
         Frame { head, name, payload: Payload { body: body.into(), attachments } }
     }
 }
 
-#[cfg(any(test, fuzzing))]
 impl Sink for Vec<u8> {
     fn copy(&mut self, bytes: &[u8]) {
         self.extend_from_slice(bytes);
@@ -199,17 +254,12 @@ mod tests {
 
     fn any_frame() -> impl Strategy<Value = Frame> {
         let bytes = || vec(any::<u8>(), 0..30);
-        (0..KINDS.len(), 0..=DEEPEST, any::<u64>(), bytes(), bytes(), vec(bytes(), 0..3)).prop_map(
-            |(kind, depth, id, name, body, attachments)| {
+        (0..Kind::Piece as usize, 0..=DEEPEST, any::<u64>(), bytes(), bytes(), vec(bytes(), 0..3))
+            .prop_map(|(kind, depth, id, name, body, attachments)| {
                 let attachments = attachments.into_iter().map(Bytes::from).collect();
                 let payload = Payload { body: body.into(), attachments };
-                Frame {
-                    head: Head { kind: KINDS[kind], depth, id, nanos_left: !id },
-                    name,
-                    payload,
-                }
-            },
-        )
+                Frame { head: Head { kind: KINDS[kind], depth, id, amount: !id }, name, payload }
+            })
     }
 
     fn stream_of(frames: &[Frame]) -> Vec<u8> {
@@ -250,7 +300,7 @@ mod tests {
             let opening = [&[0; HEAD + LENGTH][..], &(length as u32).to_le_bytes()].concat();
             let mut decoder = Decoder::default();
             assert_eq!(decoder.next(&mut &opening[..]).is_ok(), accepted);
-            assert!(decoder.part.is_none_or(|(part, _)| part.capacity() <= STRIDE));
+            assert!(decoder.part.is_none_or(|part| part.bytes.capacity() <= STRIDE));
         }
     }
 }

@@ -6,6 +6,7 @@
 pub(crate) mod channel;
 pub(crate) mod dialing;
 pub(crate) mod frame;
+pub(crate) mod loan;
 pub(crate) mod mailbox;
 mod outbox;
 pub(crate) mod reactor;
@@ -22,6 +23,6 @@ pub(crate) type ChannelId = usize;
 /// How to connect to `member`. The purpose differs for each listener, so a process that has since
 /// taken the same port is not mistaken for it.
 pub(crate) fn options(config: &Config, member: &MemberInfo) -> Options {
-    let purpose = format!("rpc 2 {}", member.listener_id);
+    let purpose = format!("rpc 3 {}", member.listener_id);
     Options::new(config.credentials.clone(), purpose, Keepalive::new(config.keepalive))
 }

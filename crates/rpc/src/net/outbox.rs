@@ -3,18 +3,27 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Write};
 use std::mem;
+use std::sync::Arc;
 
 use dist_net::{Stream, attempt};
 
 use super::frame::Sink;
+use super::loan::{Loan, Written};
 use crate::Bytes;
 use dist_core::codec::LARGE;
 
 const SLICES_PER_WRITE: usize = 16;
 
+#[derive(Debug)]
+enum Chunk {
+    Bytes(Bytes),
+    /// Counts as one byte, for the memory is its lender's.
+    Pages(Arc<Loan>),
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
-    chunks: VecDeque<Bytes>,
+    chunks: VecDeque<Chunk>,
     /// How much of the first chunk is written.
     written: usize,
     /// Small writes collect here, after the chunks.
@@ -33,7 +42,7 @@ impl Sink for Outbox {
             return self.copy(bytes);
         }
         self.seal_tail();
-        self.chunks.push_back(bytes.clone());
+        self.chunks.push_back(Chunk::Bytes(bytes.clone()));
         self.len += bytes.len();
     }
 }
@@ -50,30 +59,52 @@ impl Outbox {
         self.len += mem::take(&mut other.len);
     }
 
-    /// Writes what was appended, until all is written or the socket is full.
-    pub(super) fn write_to(&mut self, mut stream: &Stream) -> io::Result<()> {
-        while !self.chunks.is_empty() {
-            let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
-            for (index, (slice, chunk)) in slices.iter_mut().zip(&self.chunks).enumerate() {
-                *slice = IoSlice::new(&chunk[if index == 0 { self.written } else { 0 }..]);
+    pub(super) fn lend(&mut self, pages: Arc<Loan>) {
+        self.seal_tail();
+        self.chunks.push_back(Chunk::Pages(pages));
+        self.len += 1;
+    }
+
+    /// Writes what was appended, until all is written or the socket is full. After a piece of
+    /// pages that have more, it stops to let others go first, and says so.
+    pub(super) fn write_to(&mut self, mut stream: &Stream) -> io::Result<bool> {
+        while let Some(first) = self.chunks.front() {
+            if let Chunk::Pages(pages) = first {
+                match pages.write_piece(stream)? {
+                    Written::Part => break,
+                    Written::Piece => {
+                        self.chunks.rotate_left(1);
+                        return Ok(true);
+                    }
+                    Written::LastPiece => self.chunks.pop_front(),
+                };
+                self.len -= 1;
+                continue;
             }
-            let slices = &slices[..self.chunks.len().min(SLICES_PER_WRITE)];
-            let Some(sent) = attempt(|| stream.write_vectored(slices))? else { break };
+            let (mut slices, mut count) = ([IoSlice::new(&[]); SLICES_PER_WRITE], 0);
+            while let (Some(slice), Some(Chunk::Bytes(bytes))) =
+                (slices.get_mut(count), self.chunks.get(count))
+            {
+                *slice = IoSlice::new(&bytes[if count == 0 { self.written } else { 0 }..]);
+                count += 1;
+            }
+            let Some(sent) = attempt(|| stream.write_vectored(&slices[..count]))? else { break };
             self.len -= sent;
             self.written += sent;
-            while let Some(first) = self.chunks.front()
+            while let Some(Chunk::Bytes(first)) = self.chunks.front()
                 && first.len() <= self.written
             {
                 self.written -= first.len();
                 self.chunks.pop_front();
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     fn seal_tail(&mut self) {
         if !self.tail.is_empty() {
-            self.chunks.push_back(mem::replace(&mut self.tail, Vec::with_capacity(128)).into());
+            let tail = mem::replace(&mut self.tail, Vec::with_capacity(128));
+            self.chunks.push_back(Chunk::Bytes(tail.into()));
         }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{io, mem};
 
 use dist_core::Error;
+use dist_core::codec::Payload;
 use dist_net::{Acceptor, Keepalive};
 use mio::{Events, Poll, Token, Waker};
 
@@ -16,8 +17,9 @@ use super::dialing::Dialing;
 use super::frame::Kind;
 use super::mailbox::{ACCEPTOR, Mailbox, WAKER};
 use super::reader::Reader;
-use crate::master::{Master, Output};
+use crate::master::{Master, MasterRequest, Output};
 use crate::node::Node;
+use crate::roster::MemberInfo;
 use crate::shut_down;
 use crate::spin::Moment;
 
@@ -34,6 +36,8 @@ pub(crate) struct Reactor {
     ready: Vec<ChannelId>,
     /// Present on global rank 0.
     master: Option<Master>,
+    /// The master's connections to those whom it has summoned.
+    summoned: HashMap<ChannelId, Arc<MemberInfo>>,
     scratch: Vec<u8>,
 }
 
@@ -42,9 +46,11 @@ impl Reactor {
         let poll = Poll::new()?;
         acceptor.register(poll.registry(), Token(ACCEPTOR))?;
         let mailbox = Mailbox::new(Waker::new(poll.registry(), Token(WAKER))?);
-        let (dialing, readers, ready) = Default::default();
+        let (dialing, readers, ready, summoned) = Default::default();
         let (events, scratch) = (Events::with_capacity(256), vec![0; 64 << 10]);
-        Ok((Self { poll, events, acceptor, dialing, readers, ready, master, scratch }, mailbox))
+        let this =
+            Self { poll, events, acceptor, dialing, readers, ready, master, summoned, scratch };
+        Ok((this, mailbox))
     }
 
     pub(crate) fn run(mut self, node: &Arc<Node>) {
@@ -75,7 +81,7 @@ impl Reactor {
                 mailbox.sweep_by(dialing.channel.expire(clock.now()));
                 match dialing.register(self.poll.registry()) {
                     Ok(()) => _ = self.dialing.insert(dialing.channel.id, dialing),
-                    Err(error) => dialing.channel.fail(error),
+                    Err(error) => self.fail(node, &dialing.channel, error),
                 }
             }
             stop_at = mail.stop.map(|time| clock.after(time)).or(stop_at);
@@ -131,7 +137,9 @@ impl Reactor {
             Some(Ok(true)) => {
                 self.readers.extend(self.dialing.remove(&id).map(|it| (id, it.finish())))
             }
-            Some(Err(error)) => _ = self.dialing.remove(&id).map(|it| it.channel.fail(error)),
+            Some(Err(error)) => {
+                _ = self.dialing.remove(&id).map(|it| self.fail(node, &it.channel, error));
+            }
             _ => {}
         }
         let Some(reader) = self.readers.get_mut(&id) else { return };
@@ -139,11 +147,14 @@ impl Reactor {
         let advanced = reader.advance(node, &mut self.scratch, &mut asks);
         for (reply_to, ask) in asks {
             let outputs = match (&mut self.master, ask.decode(|| "a request".into())) {
+                (_, Ok(MasterRequest::Ping)) => {
+                    vec![Output::Answer(reply_to, Payload::encode(&()))]
+                }
                 (Some(master), Ok(ask)) => master.handle(reply_to, ask),
                 (_, Err(error)) => vec![Output::Answer(reply_to, Err(error))],
                 (None, _) => vec![Output::Answer(reply_to, Err(crate::invalid("not the master")))],
             };
-            self.deliver(outputs);
+            self.deliver(node, outputs);
         }
         match advanced {
             Ok(again) => self.ready.extend(again.then_some(id)),
@@ -151,15 +162,42 @@ impl Reactor {
         }
     }
 
-    fn deliver(&self, outputs: Vec<Output>) {
-        let channel = |id| self.readers.get(&id).map(|reader| &reader.channel);
+    fn deliver(&mut self, node: &Node, outputs: Vec<Output>) {
         for output in outputs {
+            let channel = |id| self.readers.get(&id).map(|reader| &reader.channel);
             match output {
                 Output::Answer(to, result) => {
                     _ = channel(to.channel).map(|it| it.answer(to.id, result))
                 }
                 Output::News(to, news) => _ = channel(to).map(|it| it.tell(Kind::News, &news)),
+                Output::Close(id) => self.close(node, id, shut_down()),
+                Output::Summon(member) => self.summon(node, Arc::new(member)),
             }
+        }
+    }
+
+    /// The connection lasts as long as the member may still come.
+    fn summon(&mut self, node: &Node, member: Arc<MemberInfo>) {
+        let summons = Payload::encode(&(node.config.terms, &node.info));
+        match (summons, Dialing::start(node, Arc::clone(&member))) {
+            (Ok(summons), Ok(channel)) => {
+                channel.tell(Kind::Summons, &summons);
+                self.summoned.insert(channel.id, member);
+            }
+            _ => self.tell_master(node, |master| master.stop_awaiting(&member)),
+        }
+    }
+
+    fn tell_master(&mut self, node: &Node, tell: impl FnOnce(&mut Master) -> Vec<Output>) {
+        let outputs = self.master.as_mut().map(tell);
+        self.deliver(node, outputs.unwrap_or_default());
+    }
+
+    fn fail(&mut self, node: &Node, channel: &PeerChannel, error: Error) {
+        channel.fail(error);
+        node.link.wake();
+        if let Some(member) = self.summoned.remove(&channel.id) {
+            self.tell_master(node, |master| master.stop_awaiting(&member));
         }
     }
 
@@ -181,12 +219,11 @@ impl Reactor {
 
     fn close(&mut self, node: &Node, id: ChannelId, error: Error) {
         let Some(Reader { channel, .. }) = self.readers.remove(&id) else { return };
-        channel.fail(error);
+        self.fail(node, &channel, error);
         if channel.is_serving() {
             node.pools.iter().for_each(|pool| pool.drop_jobs_of(id));
         }
-        let outputs = self.master.as_mut().map(|master| master.lose(id));
-        self.deliver(outputs.unwrap_or_default());
+        self.tell_master(node, |master| master.lose(id));
     }
 
     /// Fails the calls that are due, and says when to look again.

@@ -10,6 +10,7 @@ use mio::{Interest, Registry, Token};
 
 use super::channel::PeerChannel;
 use super::frame::{Decoder, Frame, Kind, Malformed};
+use super::loan::{Direction, Loan};
 use super::mailbox::Mailbox;
 use crate::master::ReplyTo;
 use crate::node::Node;
@@ -26,6 +27,8 @@ pub(super) struct Reader {
     stream: Arc<Stream>,
     accepted: bool,
     decoder: Decoder,
+    /// The bytes of the current piece that are still to come, and their place if they have one.
+    piece: (usize, Option<Arc<Loan>>),
     last_read: Moment,
 }
 
@@ -47,7 +50,8 @@ impl Reader {
     pub(super) fn new(channel: Arc<PeerChannel>, stream: Stream, accepted: bool) -> Self {
         let stream = Arc::new(stream);
         channel.open(Arc::clone(&stream));
-        Self { channel, stream, accepted, decoder: Decoder::default(), last_read: 0 }
+        let (decoder, piece) = Default::default();
+        Self { channel, stream, accepted, decoder, piece, last_read: 0 }
     }
 
     /// One short turn. Says whether there may be more to do at once.
@@ -59,22 +63,44 @@ impl Reader {
     ) -> Result<bool> {
         self.channel.check()?;
         self.channel.flush().into_iter().for_each(|request| request.submit(node));
-        let mut stream = &*self.stream;
-        let direct = self.decoder.missing() >= scratch.len();
-        let read = attempt(|| match direct {
-            true => self.decoder.read_part(stream),
-            false => stream.read(scratch),
-        });
-        let mut input = match read.map_err(|cause| self.channel.lost(cause))? {
-            None => return Ok(false),
-            Some(0) => return Err(self.channel.lost(io::ErrorKind::UnexpectedEof.into())),
-            Some(length) => &scratch[..if direct { 0 } else { length }],
-        };
-        let arrived = self.arrival(node.mailbox.clock);
-        while let Some(frame) = self.decoder.next(&mut input).map_err(|_| self.malformed())? {
+        let read = attempt(|| self.read(scratch)).map_err(|cause| self.channel.lost(cause))?;
+        let Some(length) = read else { return Ok(false) };
+        let (mut input, arrived) = (&scratch[..length], self.arrival(node.mailbox.clock));
+        while let Some(frame) = self.next_frame(&mut input).map_err(|_| self.malformed())? {
             self.dispatch(node, frame, arrived, asks).map_err(|_| self.malformed())?;
         }
         Ok(true)
+    }
+
+    /// Reads once: into the bytes' own place if it can, or else so many into `scratch`.
+    fn read(&mut self, scratch: &mut [u8]) -> io::Result<usize> {
+        let (mut stream, (left, pages)) = (&*self.stream, &mut self.piece);
+        let (read, in_scratch) = if let Some(read) =
+            pages.as_ref().filter(|_| *left > 0).and_then(|pages| pages.read(stream, *left))
+        {
+            (read.inspect(|read| *left -= read)?, false)
+        } else if self.decoder.missing() >= scratch.len() {
+            (self.decoder.read_part(stream)?, false)
+        } else {
+            let most = match self.channel.loans.expect_pieces() {
+                true => scratch.len().min(left.saturating_add(self.decoder.before_pieces())),
+                false => scratch.len(),
+            };
+            (stream.read(&mut scratch[..most])?, true)
+        };
+        match read {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            _ => Ok(if in_scratch { read } else { 0 }),
+        }
+    }
+
+    fn next_frame(&mut self, input: &mut &[u8]) -> Result<Option<Frame>, Malformed> {
+        if let (left @ 1.., pages) = &mut self.piece {
+            let (taken, rest) = input.split_at(input.len().min(*left));
+            pages.as_ref().map_or(Ok(()), |pages| pages.fill(taken))?;
+            (*left, *input) = (*left - taken.len(), rest);
+        }
+        self.decoder.next(input)
     }
 
     /// When what was just read had arrived, at the latest. This process may have been paused since.
@@ -90,7 +116,7 @@ impl Reader {
     }
 
     fn dispatch(
-        &self,
+        &mut self,
         node: &Arc<Node>,
         frame: Frame,
         arrived: Moment,
@@ -104,10 +130,10 @@ impl Reader {
                 node.learn(&info, true);
                 channel.peer.set(Arc::new(info)).map_err(|_| Malformed)?;
             }
-            Kind::Call => {
+            Kind::Call | Kind::CallWithPages => {
                 let caller = Arc::clone(channel.peer.get().ok_or(Malformed)?);
                 channel.admit(head.depth, payload.size())?;
-                let deadline = arrived.saturating_add(head.nanos_left);
+                let deadline = arrived.saturating_add(head.amount);
                 Request { channel: Arc::clone(channel), caller, head, deadline, name, payload }
                     .submit(node);
             }
@@ -118,6 +144,18 @@ impl Reader {
             Kind::Failure => {
                 let error = payload.decode(String::new).map_err(|_| Malformed)?;
                 channel.finish(head.id, Err(error))?;
+            }
+            Kind::Ready => channel.send_pages(head.id),
+            Kind::Piece => {
+                let bytes = usize::try_from(head.amount).map_err(|_| Malformed)?;
+                let pages = channel.loans.get(head.id, Direction::Receive);
+                pages.as_ref().map_or(Ok(()), |pages| pages.expect(bytes))?;
+                self.piece = (bytes, pages);
+            }
+            Kind::Summons => {
+                let (terms, master) = payload.decode(String::new).map_err(|_| Malformed)?;
+                // Closing the connection declines.
+                node.accept_summons(terms, master).then_some(()).ok_or(Malformed)?;
             }
             Kind::News => {
                 let (info, present) = payload.decode(String::new).map_err(|_| Malformed)?;

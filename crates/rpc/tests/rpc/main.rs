@@ -6,6 +6,8 @@ mod flow;
 mod fork;
 mod membership;
 mod network;
+mod pages;
+mod restarts;
 mod secret;
 mod shutdown;
 #[path = "../../../store/tests/store/system.rs"]
@@ -30,10 +32,14 @@ const WHO: Method<(), (String, String)> = Method::new("who");
 /// Waits until its [`Gate`] opens.
 const BLOCK: Method<(), ()> = Method::new("block");
 
+fn credentials() -> Credentials {
+    Credentials::new("job", Some(Token::new("secret")))
+}
+
 fn member(roles: Roles, global_rank: usize) -> Builder {
     let (role, rank) = roles.locate(global_rank).unwrap();
     Rpc::builder(role, rank, roles)
-        .credentials(Credentials::new("job", Some(Token::new("secret"))))
+        .credentials(credentials())
         .join_timeout(LONG)
         .timeout(LONG)
         .expose(&WHO, |call, ()| Ok((call.agent().me().name(), call.caller().name())))
