@@ -84,7 +84,10 @@ fn sockets_and_async_runtimes_stay_where_they_belong() {
                 !is_pure || !["mio", "socket2"].contains(&dependency),
                 "{name} uses {dependency}"
             );
-            assert!(name == "dist-rpc" || dependency != "tokio", "{name} uses an async runtime");
+            assert!(
+                name == "dist-examples" || dependency != "tokio",
+                "{name} uses an async runtime"
+            );
         }
     }
 }

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use dist_rpc::{Among, Role, Roles, Rpc};
@@ -11,6 +12,18 @@ fn neighbour_sampling_over_two_servers_equals_one_process() {
     let printed = String::from_utf8_lossy(&output.stdout);
     let edges = |line: &str| line.split(' ').nth(2).unwrap().parse::<usize>().unwrap();
     assert_eq!(printed.lines().filter(|line| edges(line) > 500).count(), 3, "{printed}");
+}
+
+#[test]
+fn prefill_hands_pages_to_decode_across_a_restart_and_equals_one_process() {
+    let output = Command::new(env!("CARGO_BIN_EXE_prefill_decode")).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let prompts: Vec<_> = printed.lines().filter_map(|it| it.split_once(" pid ")).collect();
+    let (pids, tokens): (BTreeSet<_>, BTreeSet<_>) =
+        prompts.iter().filter_map(|(_, rest)| rest.split_once(':')).unzip();
+    assert_eq!((prompts.len(), pids.len(), tokens.len()), (8, 3, 4), "{printed}");
+    assert!(printed.contains("2 servers are present"), "{printed}");
 }
 
 #[test]
