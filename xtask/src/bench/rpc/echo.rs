@@ -10,8 +10,7 @@ use dist_core::auth::{Credentials, Token};
 use dist_rpc::{Bytes, Method, Role, Roles, Rpc};
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
 
-use super::median;
-use super::{Line, Op, SIZES, WINDOW};
+use super::{Line, Op, SIZES, WINDOW, large, median};
 use crate::Outcome;
 
 const ECHO: Method<Option<Bytes>, Option<Bytes>> = Method::new("echo");
@@ -46,6 +45,10 @@ pub(super) fn run(side: Side, time: Duration) -> Outcome {
             println!("{}", serde_json::to_string(&Line { op, bytes, value })?);
         }
     }
+    for (way, value) in large::measure(&rpc, time)?.into_iter().enumerate() {
+        let line = Line { op: Op::OneWay(way), bytes: large::BYTES, value };
+        println!("{}", serde_json::to_string(&line)?);
+    }
     rpc.shutdown()?;
     Ok(if callee.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -53,7 +56,7 @@ pub(super) fn run(side: Side, time: Duration) -> Outcome {
 fn join(rank: usize, port: u16, token: Token) -> dist_core::Result<Rpc> {
     let credentials = Credentials::new("", Some(token));
     let options = ClientOptions::new(credentials.clone(), JOIN_TIMEOUT);
-    Rpc::builder(Role::Worker, rank, Roles::workers(2))
+    large::expose(Rpc::builder(Role::Worker, rank, Roles::workers(2)))
         .credentials(credentials)
         .join_timeout(JOIN_TIMEOUT)
         .expose(&ECHO, |_, payload| Ok(payload))

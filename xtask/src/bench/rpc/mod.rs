@@ -1,6 +1,7 @@
 //! `cargo xtask bench-rpc`: our RPC beside PyTorch's, interleaved and repeated.
 
 mod echo;
+mod large;
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -16,7 +17,8 @@ const WINDOW: usize = 64;
 /// Time an echo between two local processes, beside torch.distributed.rpc if `python3` has it.
 ///
 /// Fails if a small call's round trip is over half of PyTorch's, if small pipelined calls are
-/// under 20 times as many, or if 1 MiB is slower.
+/// under 20 times as many, or if 1 MiB is slower. Also fails if 3 MiB take over 15 times as long as
+/// on a plain socket in a vector, or 1.5 times in `Bytes` or pages.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  cargo xtask bench-rpc --repeats 5")]
 pub(crate) struct Args {
@@ -37,6 +39,8 @@ enum Op {
     RoundTrip,
     #[serde(rename = "rpc_async")]
     Pipelined,
+    /// By its place in [`large::WAYS`].
+    OneWay(usize),
 }
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -73,7 +77,9 @@ pub(crate) fn run(args: Args) -> Outcome {
             measure(command, samples)?;
         }
     }
-    let all_met = print_table(&samples[0], &samples[1..]);
+    let one_way = samples[0].split_off(&(Op::OneWay(0), 0));
+    let one_way = Vec::from_iter(one_way.values().map(|samples| median(samples)));
+    let all_met = print_table(&samples[0], &samples[1..]) & large::print_table(&one_way);
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -124,7 +130,9 @@ fn print_table(ours: &Samples, theirs: &[Samples]) -> bool {
         let ours = median(samples);
         let theirs = theirs.iter().filter_map(|all| all.get(&(op, bytes))).map(|it| median(it));
         let (name, best) = match op {
-            Op::RoundTrip => ("round trip (us)", theirs.reduce(f64::min).map(|it| (it, it / ours))),
+            Op::RoundTrip | Op::OneWay(_) => {
+                ("round trip (us)", theirs.reduce(f64::min).map(|it| (it, it / ours)))
+            }
             Op::Pipelined => {
                 ("pipelined (calls/s)", theirs.reduce(f64::max).map(|it| (it, ours / it)))
             }
