@@ -86,6 +86,9 @@ pub struct Credentials {
     /// For tests: take every peer for one on another host.
     #[doc(hidden)]
     pub distrusts_loopback: bool,
+    /// Whether they are a joint world's, whose secret no setting gives. Only advice depends on it.
+    #[doc(hidden)]
+    pub is_joint: bool,
 }
 
 impl Default for Credentials {
@@ -103,6 +106,7 @@ impl Credentials {
             insecure: false,
             encrypt: true,
             distrusts_loopback: false,
+            is_joint: false,
         }
     }
 
@@ -139,8 +143,16 @@ const OTHER_VERSION: u8 = 6;
 const GO_ON_PLAIN: u8 = 7;
 const GO_ON_ENCRYPTED: u8 = 8;
 
-fn refusal(verdict: u8) -> Error {
+fn refusal(verdict: u8, ours: &Credentials) -> Error {
     let reason = match verdict {
+        OTHER_JOB | DIALER_LACKS_TOKEN | ACCEPTOR_LACKS_TOKEN if ours.is_joint => {
+            "the other side is no part of a joint world; each of its ranks must call \
+             connect_jobs, with a free port, which is no job's MASTER_PORT"
+        }
+        OTHER_TOKEN if ours.is_joint => {
+            "the other side has another secret; give every rank the same secret, and each joint \
+             world its own port"
+        }
         OTHER_PURPOSE => "the address belongs to another service or group",
         OTHER_JOB => "the address is in use by another job; give each job its own port",
         DIALER_LACKS_TOKEN => {
@@ -294,7 +306,7 @@ impl Handshake {
                 match verdict {
                     GO_ON_PLAIN => self.proceed(bytes, challenge, Awaiting::DialerProof),
                     GO_ON_ENCRYPTED => self.proceed(bytes, challenge, Awaiting::AcceptorBinding),
-                    _ => self.end(challenge, Err(refusal(verdict))),
+                    _ => self.end(challenge, Err(refusal(verdict, &self.credentials))),
                 }
             }
             Awaiting::Challenge => self.answer_challenge(bytes),
@@ -303,11 +315,14 @@ impl Handshake {
                 self.end(Vec::new(), Err(Error::new(ErrorKind::Unsupported, message)))
             }
             Awaiting::AcceptorProof if bytes[0] != ACCEPTED => {
-                self.end(Vec::new(), Err(refusal(bytes[0])))
+                self.end(Vec::new(), Err(refusal(bytes[0], &self.credentials)))
             }
             Awaiting::DialerProof => {
                 if self.mac().verify_slice(bytes).is_err() {
-                    return self.end(vec![OTHER_TOKEN; 1 + PROOF], Err(refusal(OTHER_TOKEN)));
+                    return self.end(
+                        vec![OTHER_TOKEN; 1 + PROOF],
+                        Err(refusal(OTHER_TOKEN, &self.credentials)),
+                    );
                 }
                 self.transcript.extend_from_slice(bytes);
                 let proof = self.mac().finalize().into_bytes();
@@ -315,7 +330,7 @@ impl Handshake {
             }
             Awaiting::AcceptorProof => {
                 let proved = self.mac().verify_slice(&bytes[1..]);
-                self.end(Vec::new(), proved.map_err(|_| refusal(OTHER_TOKEN)))
+                self.end(Vec::new(), proved.map_err(|_| refusal(OTHER_TOKEN, &self.credentials)))
             }
         }
     }
@@ -346,9 +361,11 @@ impl Handshake {
                 "the request to encrypt was removed on its way to the other side",
             ),
             // Release 0.1.0 takes any flag for a token.
-            ACCEPTOR_LACKS_TOKEN if self.credentials.token.is_none() => refusal(OTHER_VERSION),
-            ACCEPTED => refusal(OTHER_VERSION),
-            verdict => refusal(verdict),
+            ACCEPTOR_LACKS_TOKEN if self.credentials.token.is_none() => {
+                refusal(OTHER_VERSION, &self.credentials)
+            }
+            ACCEPTED => refusal(OTHER_VERSION, &self.credentials),
+            verdict => refusal(verdict, &self.credentials),
         };
         self.end(Vec::new(), Err(error))
     }

@@ -78,6 +78,7 @@ pub struct RollCall<'a> {
     until: Option<&'a FailureWatch>,
     /// What errors call one that attends, and how many there are.
     words: [&'a str; 2],
+    advice: Option<&'a str>,
     started: Instant,
 }
 
@@ -91,7 +92,8 @@ impl<'a> RollCall<'a> {
         timeout: Duration,
     ) -> Self {
         let (words, started) = (["rank", "the world size"], Instant::now());
-        Self { store, rank, size, host, timeout, global_ranks: &[], until: None, words, started }
+        let (until, advice) = (None, None);
+        Self { store, rank, size, host, timeout, global_ranks: &[], until, words, advice, started }
     }
 
     /// Names rank `r` as `global_ranks[r]` in errors.
@@ -104,6 +106,13 @@ impl<'a> RollCall<'a> {
     #[must_use]
     pub fn with_words(self, noun: &'a str, size: &'a str) -> Self {
         Self { words: [noun, size], ..self }
+    }
+
+    /// What errors advise, if anything special, when a rank is claimed twice or sizes differ.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_advice(self, advice: Option<&'a str>) -> Self {
+        Self { advice, ..self }
     }
 
     /// Ends any wait with the failure that `watch` shows.
@@ -370,10 +379,13 @@ impl<'a> RollCall<'a> {
     fn claimed_twice(&self, rival: &Process) -> Error {
         let Process { rank, host, pid } = self.process();
         let noun = self.words[0];
+        let usual =
+            format!("give each process its own {noun}, and each job its own store or job id");
         let message = format!(
-            "two processes claim {noun} {rank}: pid {} on {} and pid {pid} on {host}\n  \
-             give each process its own {noun}, and each job its own store or job id",
-            rival.pid, rival.host
+            "two processes claim {noun} {rank}: pid {} on {} and pid {pid} on {host}\n  {}",
+            rival.pid,
+            rival.host,
+            self.advice.unwrap_or(&usual)
         );
         Error::new(ErrorKind::Mismatch, message).with_peer(rank)
     }
@@ -381,8 +393,9 @@ impl<'a> RollCall<'a> {
     fn sizes_differ(&self, leader: &Process, size: usize) -> Error {
         let (me, [noun, what]) = (self.process(), self.words);
         let name = |it: &Process| format!("{noun} {} ({}, pid {})", it.rank, it.host, it.pid);
+        let advice = self.advice.map(|advice| format!("\n  {advice}")).unwrap_or_default();
         let message = format!(
-            "{noun}s disagree on {what}: {} has {}, but {} has {size}",
+            "{noun}s disagree on {what}: {} has {}, but {} has {size}{advice}",
             name(&me),
             self.size,
             name(leader)

@@ -9,6 +9,9 @@ use crate::{Init, World, config_error, meet};
 
 /// The name of a joint world's group, by which errors tell it from a job's own.
 const NAME: &str = "joint";
+/// The advice when a rank is claimed twice or sizes differ.
+pub(crate) const NUMBERING: &str = "number the ranks of all the jobs together, each once, and \
+                                    give as the world size how many take part in all the jobs";
 
 impl Init {
     /// Forms a new world of ranks from separate jobs, such as a trainer and an inference server.
@@ -46,7 +49,7 @@ impl Init {
             let me = Identity::resolve(&no_launcher, &settings, Some(rank), Some(size))?;
             let job = meet::join(&no_launcher, settings, &me, meet::Way::Joint, Some(&backends))?;
             let options = job.options_on(device);
-            let world = job.form_world(NAME, backends, options)?;
+            let world = job.form_world(NAME, backends, options).map_err(advise_on_settings)?;
             if let Some(attendance) = &world.job().attendance {
                 // Shows rank 0 that nobody needs its store to finish forming the world.
                 world.barrier()?;
@@ -123,40 +126,25 @@ fn parse_address(text: &str) -> Result<Endpoint> {
     })
 }
 
-/// Says which world is meant, and replaces advice that holds only for a job's own.
+/// Says which world is meant, and what an absent rank has to do.
 fn explain(error: &Error, at: &Endpoint, rank: usize) -> Error {
-    let text = error.to_string();
-    let (cause, fix) = match error.kind() {
-        ErrorKind::Unauthorized if text.contains("tokens differ") => (
-            "the process that listens there has another secret",
-            "give every rank the same secret, and each joint world its own port",
-        ),
-        ErrorKind::Unauthorized => (
-            "the port is in use by a job's own store, or another service",
-            "choose a free port, which is no job's MASTER_PORT",
-        ),
-        ErrorKind::Config if text.contains("is PyTorch's") => {
-            ("the port is in use by PyTorch's store", "choose a free port")
+    let fix = match error.kind() {
+        ErrorKind::Timeout => {
+            "\n  each rank that the world size counts must call connect_jobs, with this address \
+             and the same secret"
         }
-        ErrorKind::Mismatch if text.contains("two processes claim") => (
-            text.lines().next().unwrap_or_default(),
-            "number the ranks of all the jobs together, each once",
-        ),
-        ErrorKind::Mismatch if text.contains("world size") => {
-            (&*text, "give as the world size how many ranks take part, in all the jobs")
-        }
-        ErrorKind::Mismatch => {
-            (&*text, "each rank brings its own job's settings; give all the same with Init::set")
-        }
-        ErrorKind::Timeout => (
-            &*text,
-            "each rank that the world size counts must call connect_jobs, with this address and \
-             the same secret",
-        ),
-        _ => (&*text, ""),
+        _ => "",
     };
-    let message = format!("cannot be rank {rank} of the joint world at {at}: {cause}\n  {fix}");
-    reworded(error, message.trim_end())
+    reworded(error, &format!("cannot be rank {rank} of the joint world at {at}: {error}{fix}"))
+}
+
+/// For an error from comparing the settings of ranks that have all met.
+pub(crate) fn advise_on_settings(error: Error) -> Error {
+    if error.kind() != ErrorKind::Mismatch {
+        return error;
+    }
+    let fix = "each rank brings its own job's settings; give all the same with Init::set";
+    reworded(&error, &format!("{error}\n  {fix}"))
 }
 
 /// Adds a pointer to [`Init::connect_jobs`] to an error of `init`, for a rank that was given its

@@ -29,6 +29,7 @@ pub(super) struct Claims<'a> {
     prefix: String,
     rank: usize,
     mine: Claim,
+    advice: Option<&'static str>,
 }
 
 impl<'a> Claims<'a> {
@@ -42,7 +43,7 @@ impl<'a> Claims<'a> {
         };
         // A launcher's next attempt must not find the claims of a node that was cut off.
         let prefix = format!("dist/{}/claims/{}", meeting.credentials.job_id, meeting.me.attempt);
-        Self { client, prefix, rank: meeting.me.rank, mine }
+        Self { client, prefix, rank: meeting.me.rank, mine, advice: meeting.advice() }
     }
 
     pub(super) fn take(&self) -> Result<()> {
@@ -79,14 +80,17 @@ impl<'a> Claims<'a> {
         {
             return Ok(Some(format!(
                 "two processes claim rank {rank}: pid {} on {} and pid {pid} on {host}\n  the first \
-                 is in a running job; give each process its own rank, and each job its own port",
-                rival.pid, rival.host
+                 is in a running job; {}",
+                rival.pid,
+                rival.host,
+                self.advice.unwrap_or("give each process its own rank, and each job its own port")
             )));
         }
+        let advice = self.advice.map(|advice| format!("\n  {advice}")).unwrap_or_default();
         Ok(self.holder(0)?.filter(|leader| rank >= leader.world_size).map(|leader| {
             format!(
                 "ranks disagree on the world size: rank {rank} ({host}, pid {pid}) has \
-                 {world_size}, but the running job of rank 0 ({}, pid {}) has {}",
+                 {world_size}, but the running job of rank 0 ({}, pid {}) has {}{advice}",
                 leader.host, leader.pid, leader.world_size
             )
         }))

@@ -102,6 +102,7 @@ pub(crate) fn join(
         started: Instant::now(),
     };
     meeting.credentials.encrypt = settings.is_on("encrypt");
+    meeting.credentials.is_joint = meeting.is_joint();
     let met = match rendezvous {
         None | Some(Rendezvous::Alone) => {
             meeting.through(given.unwrap_or_else(|| Arc::new(MemoryStore::new())))
@@ -172,6 +173,11 @@ fn during_rendezvous(error: Error) -> Error {
 impl Meeting<'_> {
     fn is_joint(&self) -> bool {
         matches!(self.way, Way::Joint)
+    }
+
+    /// For a rank that is claimed twice or sizes that differ, where the usual advice is wrong.
+    fn advice(&self) -> Option<&'static str> {
+        self.is_joint().then_some(crate::joint::NUMBERING)
     }
 
     /// Meets on a store that tells nothing about the network.

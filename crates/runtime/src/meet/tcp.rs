@@ -11,7 +11,7 @@ use super::claims::{CheckingClaims, Claims};
 use super::hosted::{DROP_WAIT, HostedStore, StoreHandle};
 use super::layout::{self, RankInfo, Route};
 use super::{Attendance, Meeting, Met, Way};
-use crate::config_error;
+use crate::{config_error, joint};
 
 /// Set once a world has formed on a server, which may therefore close at any time.
 const USED: &str = "dist/used";
@@ -75,9 +75,9 @@ impl Meeting<'_> {
             _ => error,
         })?;
         if client.is_pytorch() && host != StoreHost::Torch {
+            let or = if self.is_joint() { "" } else { ", or set DIST_STORE_HOST=torch to use it" };
             return Err(config_error(format!(
-                "the store at {at} is PyTorch's, and may be another job's; choose another port, \
-                 or set DIST_STORE_HOST=torch to use it"
+                "the store at {at} is PyTorch's, and may be another job's; choose another port{or}"
             )));
         }
         if self.settings.get("store_host") == Some("torch") {
@@ -126,9 +126,12 @@ impl Meeting<'_> {
             if host == StoreHost::Rank0 { client.hold() } else { Ok(()) }
         };
         let roll_call = || {
-            self.roll_call(&keys).run_with(arrive, RankInfo::new(self, Some(route)), |ranks| {
+            let roll_call = self.roll_call(&keys).with_advice(self.advice());
+            roll_call.run_with(arrive, RankInfo::new(self, Some(route)), |ranks| {
                 attendance.iter().try_for_each(|it| it.close())?;
-                let places = layout::assign(&ranks)?;
+                let places = layout::assign(&ranks).map_err(|error| {
+                    if self.is_joint() { joint::advise_on_settings(error) } else { error }
+                })?;
                 if host == StoreHost::Rank0 {
                     client.hold()?;
                     store.set(USED, b"")?;

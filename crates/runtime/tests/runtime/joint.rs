@@ -236,6 +236,19 @@ fn a_server_outlives_one_trainer_after_another_at_one_address() {
 }
 
 #[test]
+fn the_warning_about_a_stranger_speaks_of_the_secret() {
+    if let Some(role) = role() {
+        return train(&role);
+    }
+    let at = address();
+    let process = Process::start(&format!("{at} 0 2 returns"), "");
+    refused(place(1, 2).connect_jobs(&job(&[]), &at, "hush"), Unauthorized, &["another secret"]);
+    assert_eq!(sum(&join(&at, 1, 2).unwrap()), Ok(3));
+    let said = process.ends(true);
+    assert!(said.contains("another secret") && !said.contains("DIST_TOKEN"), "{said}");
+}
+
+#[test]
 fn a_rank_that_dies_while_it_waits_is_replaced() {
     if let Some(role) = role() {
         return train(&role);
