@@ -9,6 +9,7 @@
 //! A further argument makes the trainer pause halfway for that many seconds. Kill it then: the
 //! server goes on with its old weights, and takes the next trainer's.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -19,8 +20,9 @@ const WIDTH: usize = 1 << 14;
 const USAGE: &str = "set WEIGHTS_SECRET, and run `update_weights serve ADDRESS` or \
                      `update_weights train ADDRESS SERVER_RANKS VERSION [PAUSE]`";
 
-/// One version names one set of weights.
 struct Weights {
+    /// Random, since a trainer that restarts may send other weights under the same version.
+    id: u64,
     version: u64,
     layers: Vec<Vec<u64>>,
 }
@@ -50,7 +52,7 @@ fn train(own: &World, meeting: &Meeting, servers: usize, version: u64, pause: u6
     own.all_reduce(&mut weights, ReduceOp::Sum)?;
     if own.rank() == 0 {
         let joint = meeting.join(own, 0, servers)?;
-        joint.broadcast(&mut [version], 0)?;
+        joint.broadcast(&mut [RandomState::new().hash_one(version), version], 0)?;
         for (index, layer) in weights.chunks_mut(WIDTH).enumerate() {
             if index == LAYERS / 2 {
                 println!("halfway, pid {}", std::process::id());
@@ -63,20 +65,24 @@ fn train(own: &World, meeting: &Meeting, servers: usize, version: u64, pause: u6
     own.barrier()
 }
 
-/// Fills a second copy, which becomes `newest` only once it is whole.
-fn receive(own: &World, meeting: &Meeting, newest: &Mutex<Arc<Weights>>) -> Result<()> {
+/// Fills a second copy, which is added to `whole` once it is.
+fn receive(own: &World, meeting: &Meeting, whole: &Mutex<Vec<Arc<Weights>>>) -> Result<()> {
     let joint = meeting.join(own, 1 + own.rank(), own.size())?;
-    let (mut version, mut layers) = ([0], vec![vec![0; WIDTH]; LAYERS]);
-    joint.broadcast(&mut version, 0)?;
+    let (mut header, mut layers) = ([0; 2], vec![vec![0; WIDTH]; LAYERS]);
+    joint.broadcast(&mut header, 0)?;
     layers.iter_mut().try_for_each(|layer| joint.broadcast(layer, 0))?;
-    *newest.lock().unwrap() = Arc::new(Weights { version: version[0], layers });
-    joint.barrier()
+    let [id, version] = header;
+    whole.lock().unwrap().push(Arc::new(Weights { id, version, layers }));
+    // Earlier copies are kept until every rank is known to have this one.
+    joint.barrier()?;
+    whole.lock().unwrap().retain(|weights| weights.id == id);
+    Ok(())
 }
 
 fn serve(own: &World, meeting: Meeting) -> Result<()> {
-    let mut weights = Arc::new(Weights { version: 0, layers: vec![vec![1; WIDTH]; LAYERS] });
-    let newest = Arc::new(Mutex::new(weights.clone()));
-    let updater = (own.clone(), newest.clone());
+    let mut weights = Arc::new(Weights { id: 0, version: 0, layers: vec![vec![1; WIDTH]; LAYERS] });
+    let whole = Arc::new(Mutex::new(Vec::new()));
+    let updater = (own.clone(), whole.clone());
     std::thread::spawn(move || {
         loop {
             if let Err(error) = receive(&updater.0, &meeting, &updater.1) {
@@ -91,11 +97,11 @@ fn serve(own: &World, meeting: Meeting) -> Result<()> {
     loop {
         let request: Option<Option<u64>> = (own.rank() == 0).then(|| typed.next());
         let Some(input) = patient.broadcast_value(request.as_ref(), 0)? else { return Ok(()) };
-        // A trainer can die with only some ranks done, so they switch only if all can.
-        let next = newest.lock().unwrap().clone();
-        if own.all_gather_value(&next.version)?.iter().all(|&version| version == next.version) {
-            weights = next;
-        }
+        // A trainer can die with only some ranks done, so they take the newest that all have.
+        let mine = whole.lock().unwrap().clone();
+        let ids = own.all_gather_value(&Vec::from_iter(mine.iter().map(|it| it.id)))?;
+        let common = mine.into_iter().rfind(|it| ids.iter().all(|ids| ids.contains(&it.id)));
+        weights = common.unwrap_or(weights);
         let share = weights.layers.iter().flatten().skip(own.rank()).step_by(own.size());
         let output = share.fold(0, |sum: u64, weight| sum.wrapping_add(weight.wrapping_mul(input)));
         if let Some(outputs) = own.gather_value(&output, 0)? {
