@@ -212,12 +212,18 @@ fn requests_in_flight_do_not_deadlock_with_replies_that_wait_to_be_received() {
             let mut worker = StepWorker::<Vec<u32>, Vec<u32>>::new(world)?;
             while let Some(step) = worker.recv()? {
                 worker.reply(&step)?;
+                if step[0] == 8 {
+                    world.barrier()?;
+                }
             }
             return Ok(());
         }
         let mut leader = StepLeader::<Vec<u32>, Vec<u32>>::new(world)?;
         let tickets = (0..8).map(|step| leader.request(&vec![step; 300_000]));
-        for (step, ticket) in (0..).zip(tickets.collect::<Result<Vec<_>>>()?) {
+        let tickets = tickets.collect::<Result<Vec<_>>>()?;
+        leader.request(&vec![8; 300_000])?;
+        world.barrier()?;
+        for (step, ticket) in (0..8).zip(tickets).rev() {
             assert!(ticket.wait()? == [vec![step; 300_000], vec![step; 300_000]]);
         }
         Ok(leader.finish()?)

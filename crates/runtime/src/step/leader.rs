@@ -12,6 +12,7 @@ use dist_core::{Error, ErrorKind, Group, Result, Watch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::collector::Collector;
 use super::message::{Kind, Message};
 use super::receiver::{Wait, blocked};
 use super::routes::{self, Fanout};
@@ -20,8 +21,6 @@ use super::{LEADER, blame, misuse};
 
 /// Past this many requests whose tickets were dropped, a step waits for the oldest one's replies.
 const MOST_ABANDONED: usize = 64;
-
-type Requests = BTreeMap<u64, Arc<Mutex<Replies>>>;
 
 /// Rank 0's end of a step queue, with steps of type `S` and replies of type `R`.
 ///
@@ -53,10 +52,11 @@ pub struct StepLeader<S, R = ()> {
     group: Group,
     fanout: Fanout,
     /// By number: the last request, and those whose replies may be wanted or still on their way.
-    requests: Requests,
+    requests: BTreeMap<u64, Arc<Mutex<Replies>>>,
     /// Those of them that have no ticket.
     abandoned: BTreeSet<u64>,
     dropped: (flume::Sender<u64>, flume::Receiver<u64>),
+    collector: Option<Collector>,
     types: PhantomData<fn(S) -> R>,
 }
 
@@ -69,7 +69,7 @@ impl<S: Serialize, R: DeserializeOwned> StepLeader<S, R> {
         let (group, _, fanout) = routes::open(group, true)?;
         let ((watches, requests, abandoned, types), dropped) =
             (Default::default(), flume::unbounded());
-        Ok(Self { watches, group, fanout, requests, abandoned, dropped, types })
+        Ok(Self { watches, group, fanout, requests, abandoned, dropped, collector: None, types })
     }
 
     /// Sends `step` to all workers, and wants no replies.
@@ -116,76 +116,72 @@ impl<S: Serialize, R: DeserializeOwned> StepLeader<S, R> {
         self.group.abort(reason);
     }
 
-    /// Waits for the replies that are due, which their tickets keep, and tells the workers that no
-    /// more steps will come.
+    /// Tells the workers that no more steps will come, and waits for the replies that are due, which
+    /// their tickets keep.
     pub fn finish(mut self) -> Result<()> {
         self.watches.clear();
-        receive(&self.requests, Wait::Block)?;
-        self.requests.clear();
-        self.fanout.send(&Message::bare(Kind::End), None)
+        // First, since a worker that polls may owe a reply until its next message comes.
+        self.publish(&Message::bare(Kind::End))?;
+        self.receive_all().map(|()| self.requests.clear())
     }
 
     fn ask(&mut self, step: &S, asked: Option<Vec<usize>>) -> Result<Ticket<R>> {
         let number = self.requests.last_key_value().map_or(0, |(last, _)| last + 1);
         let (tag, payload) = (number as u32, Payload::encode(step)?);
         let workers = asked.clone().unwrap_or_else(|| (1..self.group.size()).collect());
+        if self.collector.is_none() && self.group.background() == Background::OnThreads {
+            self.collector = Some(Collector::start()?);
+        }
         self.publish(&Message { kind: Kind::Request { tag, asked }, payload })?;
         let replies = Arc::new(Mutex::new(Replies::new(self.group.clone(), tag, workers)));
+        self.collector.iter().for_each(|collector| collector.add(&replies));
         self.requests.insert(number, replies.clone());
         Ok(Ticket { replies, number, dropped: self.dropped.0.clone(), reply: PhantomData })
     }
 
     fn publish(&mut self, message: &Message) -> Result<()> {
-        self.discard_abandoned()?;
-        let requests = &self.requests;
-        let take_in = || receive(requests, Wait::Return);
-        // On other backends a worker may wait in `reply` until the leader receives.
-        match self.group.background() {
-            Background::OnThreads if !requests.is_empty() => {
-                self.fanout.send(message, Some(&take_in))
-            }
-            Background::Never => {
-                receive(requests, Wait::Block).and_then(|()| self.fanout.send(message, None))
-            }
-            _ => self.fanout.send(message, None),
+        // With no collector, a worker may be waiting in `reply`.
+        if self.group.background() == Background::Never {
+            self.receive_all()?;
         }
+        self.discard_abandoned()?;
+        self.fanout.send(message)
+    }
+
+    fn receive_all(&self) -> Result<()> {
+        self.requests.values().try_for_each(|it| blocked(lock(it).receive(Wait::Block)))
     }
 
     fn discard_abandoned(&mut self) -> Result<()> {
-        self.abandoned.extend(self.dropped.1.try_iter());
-        let last = self.requests.last_key_value().map(|(&last, _)| last);
-        while let Some(&oldest) = self.abandoned.first().filter(|&&it| Some(it) != last) {
-            let is_full = self.abandoned.len() > MOST_ABANDONED;
-            let wait = if is_full { Wait::Block } else { Wait::Return };
-            if lock(&self.requests[&oldest]).receive(wait)?.is_pending() {
+        let Self { requests, abandoned, dropped: (_, dropped), .. } = self;
+        let Some(&last) = requests.keys().next_back() else { return Ok(()) };
+        for number in abandoned.last().copied().into_iter().chain(dropped.try_iter()) {
+            if number != last && lock(&requests[&number]).have_come() {
+                abandoned.remove(&number);
+                requests.remove(&number);
+            } else {
+                abandoned.insert(number);
+            }
+        }
+        while let Some(&oldest) = abandoned.first().filter(|&&it| it != last) {
+            let wait = if abandoned.len() > MOST_ABANDONED { Wait::Block } else { Wait::Return };
+            if lock(&requests[&oldest]).receive(wait)?.is_pending() {
                 break;
             }
-            self.abandoned.pop_first();
-            self.requests.remove(&oldest);
+            abandoned.pop_first();
+            requests.remove(&oldest);
         }
         Ok(())
     }
 }
 
-/// Receives replies, the oldest first, for as long as `wait` allows.
-fn receive(requests: &Requests, wait: Wait<'_>) -> Result<()> {
-    for replies in requests.values() {
-        // A thread that holds one is receiving it.
-        let replies =
-            if let Wait::Block = wait { Some(lock(replies)) } else { replies.try_lock().ok() };
-        if let Some(mut replies) = replies
-            && replies.receive(wait)?.is_pending()
-        {
-            break;
-        }
-    }
-    Ok(())
-}
-
 impl<S, R> Drop for StepLeader<S, R> {
-    /// A ticket keeps this rank in the group, and so the workers would wait on.
+    /// A ticket or the collector keeps this rank in the group, and so the workers would wait on.
     fn drop(&mut self) {
-        if self.requests.values().any(|replies| Arc::strong_count(replies) > 1) {
+        let has_tickets = self.dropped.0.sender_count() > 1 && !self.requests.is_empty();
+        if has_tickets
+            || self.collector.is_some() && self.requests.values().any(|it| !lock(it).have_come())
+        {
             self.watches.clear();
             let problem = "dropped its StepLeader without `finish`";
             self.group.fail(blame(&self.group, LEADER, ErrorKind::PeerLost, problem));

@@ -4,6 +4,7 @@
 //! host it is written once, to a ring in shared memory. Steps and replies go in pieces that
 //! need not wait for their receivers, and each request has a tag of its own, so replies can be taken in any order.
 
+mod collector;
 mod leader;
 mod message;
 mod receiver;

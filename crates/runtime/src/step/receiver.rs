@@ -43,9 +43,12 @@ impl Receiver {
         Self { from, tag, ring, assembly, part, filled, posted }
     }
 
-    /// An error ends the group, since the rest of the message would be taken for the next.
+    /// An error within a message ends the group, since its rest would be taken for the next.
     pub(super) fn poll(&mut self, group: &Group, wait: Wait<'_>) -> Poll<Result<Message>> {
-        self.assemble(group, wait).map_err(|error| group.fail(error))
+        self.assemble(group, wait).map_err(|error| match (&self.assembly, error.kind()) {
+            (Assembly::Frame, ErrorKind::Unsupported | ErrorKind::LimitExceeded) => error,
+            _ => group.fail(error),
+        })
     }
 
     fn assemble(&mut self, group: &Group, wait: Wait<'_>) -> Poll<Result<Message>> {

@@ -33,7 +33,7 @@ impl Relay {
         let relay = move || loop {
             let message = blocked(receiver.poll(&group, Wait::Block));
             // The others first, since this rank may exit as soon as it has the message.
-            let message = message.and_then(|it| fanout.send(&it, None).map(|()| it));
+            let message = message.and_then(|it| fanout.send(&it).map(|()| it));
             if !message.as_ref().is_ok_and(|it| it.kind != Kind::End) {
                 drop((group, fanout));
                 return drop(own.send(message));

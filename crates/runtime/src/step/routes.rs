@@ -1,7 +1,6 @@
 //! Who passes a step to whom.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use dist_core::backend::Background;
 use dist_core::{Bytes, Call, Group, Result};
@@ -84,36 +83,19 @@ fn hosts(group: &Group) -> Result<Vec<Vec<usize>>> {
 }
 
 impl Fanout {
-    /// Sends `message`. Where that may wait for the workers, it calls `meanwhile` now and then.
-    ///
     /// An error ends the queue, since only some ranks may have the message.
-    pub(super) fn send(
-        &mut self,
-        message: &Message,
-        meanwhile: Option<&dyn Fn() -> Result<()>>,
-    ) -> Result<()> {
+    pub(super) fn send(&mut self, message: &Message) -> Result<()> {
         let mut send = || {
             self.group.failure().map_or(Ok(()), Err)?;
             let parts = message.parts();
-            pieces(&parts).try_for_each(|piece| self.send_piece(piece, meanwhile))?;
+            for piece in pieces(&parts) {
+                self.feeds.iter().try_for_each(|feed| feed.send(piece, 1, DOWN))?;
+                let sends = self.direct.iter().map(|&to| Call::send(piece, to, DOWN));
+                self.group.batch(&mut Vec::from_iter(sends))?;
+            }
             self.write_ring(&parts, message.kind == Kind::End)
         };
         send().map_err(|error| self.group.fail(error))
-    }
-
-    fn send_piece(&self, piece: &[u8], meanwhile: Option<&dyn Fn() -> Result<()>>) -> Result<()> {
-        self.feeds.iter().try_for_each(|feed| feed.send(piece, 1, DOWN))?;
-        let mut sends = Vec::from_iter(self.direct.iter().map(|&to| Call::send(piece, to, DOWN)));
-        let Some(meanwhile) = meanwhile else {
-            return self.group.batch(&mut sends);
-        };
-        self.group.scope(|scope| {
-            let sending = scope.start_batch(sends)?;
-            while !sending.wait_timeout(Duration::from_millis(1)) {
-                meanwhile()?;
-            }
-            Ok(())
-        })
     }
 
     fn write_ring(&mut self, parts: &[Bytes], is_last: bool) -> Result<()> {

@@ -29,6 +29,10 @@ impl Replies {
         Self { group, tag, asked, received: Vec::new(), receiver: None, is_taken: false }
     }
 
+    pub(super) fn have_come(&self) -> bool {
+        self.received.len() == self.asked.len()
+    }
+
     pub(super) fn receive(&mut self, wait: Wait<'_>) -> Poll<Result<()>> {
         while let Some(&from) = self.asked.get(self.received.len()) {
             let receiver = self.receiver.get_or_insert_with(|| Receiver::new(from, self.tag, None));

@@ -260,3 +260,30 @@ fn replies_are_taken_once_and_those_of_dropped_tickets_do_not_pile_up() {
         Ok(())
     });
 }
+
+#[test]
+fn a_dropped_ticket_of_a_worker_that_polls_and_never_replies_holds_up_nothing() {
+    dist_test::ranks(3, |world| {
+        if world.rank() == 0 {
+            let mut leader = StepLeader::<()>::new(world)?;
+            leader.request_from(&(), &[1])?;
+            (0..200).try_for_each(|_| leader.request_from(&(), &[2])?.wait().map(drop))?;
+            world.send(&[0_u8], 1, 0)?;
+            let last = leader.request_from(&(), &[1])?;
+            leader.finish()?;
+            assert_says(&last.wait().unwrap_err(), &["rank 1", "without replying"]);
+            return Ok(());
+        }
+        let mut worker = StepWorker::<()>::new(world)?;
+        if world.rank() == 1 {
+            world.recv(&mut [0_u8], 0, 0)?;
+            while worker.try_recv()? != Poll::Ready(None) {
+                std::thread::yield_now();
+            }
+        }
+        while worker.recv()?.is_some() {
+            worker.reply(&())?;
+        }
+        Ok(())
+    });
+}
