@@ -7,7 +7,9 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-use dist_core::backend::{Communicator, Completion, Connect, Context, Op, Progress, SharedMemory};
+use dist_core::backend::{
+    Absence, Communicator, Completion, Connect, Context, Op, Progress, SharedMemory,
+};
 use dist_core::{Envelope, Error, Result};
 
 use crate::endpoint::Running;
@@ -68,6 +70,10 @@ unsafe impl Communicator for CpuCommunicator {
             state.protocol.watch(id, peer);
             state.protocol.has_left(id, peer).then(|| state.protocol.missed(id, peer))
         })
+    }
+
+    fn absences(&self) -> Option<Vec<(usize, Absence)>> {
+        Some(self.group.endpoint.act(|state| state.protocol.absences(self.group.id)))
     }
 
     fn waited(&self) -> Duration {

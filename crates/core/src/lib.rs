@@ -40,6 +40,8 @@ pub mod fork;
 mod group;
 mod label;
 pub mod log;
+#[doc(hidden)]
+pub mod membership;
 mod options;
 mod rollcall;
 mod store;

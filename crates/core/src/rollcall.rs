@@ -43,6 +43,14 @@ pub struct Process {
     pub pid: u32,
 }
 
+impl Process {
+    /// This process, which has the global `rank`, on `host`.
+    #[doc(hidden)]
+    pub fn this(rank: usize, host: &str) -> Self {
+        Self { rank, host: host.into(), pid: std::process::id() }
+    }
+}
+
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} ({}, pid {})", self.rank, self.host, self.pid)
@@ -359,7 +367,7 @@ impl<'a> RollCall<'a> {
     }
 
     fn process(&self) -> Process {
-        Process { rank: self.global(self.rank), host: self.host.into(), pid: std::process::id() }
+        Process::this(self.global(self.rank), self.host)
     }
 
     /// `keys` are those of the ranks from `first` up.

@@ -81,7 +81,7 @@ pub enum Rendezvous {
 impl Rendezvous {
     /// Where the process `me` meets its peers, by the `init_method` setting or the environment.
     pub fn resolve(env: &Environment, settings: &Settings, me: &Identity) -> Result<Self> {
-        if me.world_size == 1 {
+        if me.world_size == 1 && Self::launcher_keys(env, settings, me).is_none() {
             return Ok(Self::Alone);
         }
         let endpoint = match Self::from_url(settings.get("init_method").unwrap_or("env://"))? {
@@ -100,6 +100,19 @@ impl Rendezvous {
             _ => launchers_store(env, me, &endpoint).unwrap_or(StoreHost::Rank0),
         };
         Ok(Self::Tcp(endpoint, host))
+    }
+
+    /// The prefix of the keys of `distctl run`, if `me` is the rank that it started and will meet
+    /// the others on its store.
+    #[doc(hidden)]
+    pub fn launcher_keys(env: &Environment, settings: &Settings, me: &Identity) -> Option<String> {
+        let (keys, store) = (env.get("DIST_LAUNCHER_KEYS")?, env.get("DIST_LAUNCHER_STORE")?);
+        let meets_at = match Self::from_url(settings.get("init_method").unwrap_or("env://")).ok()? {
+            None => master(env, me).ok()?.to_string(),
+            Some(Self::Tcp(endpoint, _)) => endpoint.to_string(),
+            Some(_) => return None,
+        };
+        (me.launcher == Some(Launcher::Torchrun) && meets_at == store).then(|| keys.to_owned())
     }
 
     /// Reads an init method. `None` is `env://`.

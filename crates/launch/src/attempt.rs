@@ -168,6 +168,10 @@ impl Attempt<'_> {
             ("DIST_LAUNCHER", "torchrun"),
             ("DIST_LAUNCHER_STORE", &cluster.master.to_string()),
         ]);
+        command.env_remove("DIST_NEWCOMER").env_remove("DIST_LAUNCHER_KEYS");
+        if share.world_size > 1 {
+            command.env("DIST_LAUNCHER_KEYS", format!("launch/{}/ranks", self.number));
+        }
         // The user's own secret outlives the job, and programs log their environments.
         match (cluster.secret_file(), &cluster.credentials().token) {
             (Some(file), _) => command.env("DIST_SECRET_FILE", file),

@@ -23,6 +23,10 @@ macro_rules! forward_all_but_get {
             self.$field.delete(key)
         }
 
+        fn lease(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>> {
+            self.$field.lease(key, value)
+        }
+
         fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
             self.$field.multi_get(keys)
         }

@@ -173,6 +173,10 @@ impl Init {
         }
     }
 
+    pub(crate) fn is_for_newcomer(&self) -> bool {
+        self.variables().get(meet::NEWCOMER).is_some()
+    }
+
     fn variables(&self) -> Environment {
         self.environment.clone().unwrap_or_else(Environment::current)
     }

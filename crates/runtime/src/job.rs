@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use dist_core::auth::Credentials;
+use dist_core::membership::Supervision;
 use dist_core::{Backends, Device, Group, GroupOptions, Result, Store};
 use dist_env::{Endpoint, Settings};
 
@@ -29,6 +30,8 @@ pub struct Job {
     pub(crate) agreed: Option<String>,
     /// Only in a joint world.
     pub(crate) attendance: Option<Arc<Attendance>>,
+    pub(crate) supervision: Supervision,
+    pub(crate) is_newcomer: bool,
 }
 
 impl Job {
@@ -41,8 +44,14 @@ impl Job {
     ) -> Result<World> {
         let (session, store, rank, size) =
             (self.agreed.clone(), self.store(), self.rank, self.world_size);
-        let group =
-            Group::connect_after(session, name, backends.clone(), store, rank, size, options)?;
+        let supervision = self.supervision.clone();
+        let group = match self.is_newcomer {
+            true => Group::enter(backends.clone(), store, rank, options, supervision)?,
+            false => {
+                Group::connect_after(session, name, backends.clone(), store, rank, size, options)
+                    .inspect(|group| group.supervise(supervision))?
+            }
+        };
         Ok(World { group, job: self, backends })
     }
 
@@ -85,6 +94,13 @@ impl Job {
     /// How many times the launcher has restarted the job.
     pub fn attempt(&self) -> usize {
         self.attempt
+    }
+
+    /// Whether this rank was started after the job's world had formed, and was admitted by
+    /// [`Group::grow`]. Its rank here is then its global one, and the sizes here are those that its
+    /// launcher knew; ask the world for today's.
+    pub fn is_newcomer(&self) -> bool {
+        self.is_newcomer
     }
 
     /// Keys that only the ranks of this rendezvous see; none is left from an earlier one.
@@ -134,6 +150,11 @@ pub struct World {
 
 impl World {
     pub(crate) const NAME: &str = "world";
+
+    /// The same job, with a `group` that has come of this one by shrinking or growing.
+    pub(crate) fn with_group(&self, group: Group) -> Self {
+        Self { group, job: self.job.clone(), backends: self.backends.clone() }
+    }
 
     /// The group of all ranks. A clone keeps the store alive too.
     pub fn group(&self) -> &Group {

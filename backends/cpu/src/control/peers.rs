@@ -5,8 +5,11 @@
 
 use std::time::Duration;
 
+use dist_core::backend::Absence;
+
 use super::message::{Loss, LossKind, Message};
 use super::{Action, Order, Protocol, Time};
+use crate::members::GroupId;
 
 /// A suspect that neither answers nor refuses for this long is only paused.
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
@@ -138,6 +141,20 @@ impl Protocol {
         self.actions.push_back(Action::Gone { peer, has_stream });
         let holding = self.groups.iter().filter(|(_, group)| group.members.contains(peer));
         self.actions.extend(holding.map(|(&id, _)| Action::Departed(id)));
+    }
+
+    /// The ranks of group `id` that are gone, and why.
+    pub(crate) fn absences(&self, id: GroupId) -> Vec<(usize, Absence)> {
+        let Some(group) = self.groups.get(&id) else { return Vec::new() };
+        let left = self.gone.iter().filter(|(_, how)| **how != Gone::Lost).map(|(peer, _)| peer);
+        let left = left.chain(group.departures.keys()).map(|&peer| (peer, Absence::Left));
+        let lost = self.losses.iter().filter_map(|loss| match loss.kind {
+            LossKind::Died => Some((loss.peer, Absence::Died)),
+            LossKind::Unreachable(_) => Some((loss.peer, Absence::Unreachable)),
+            LossKind::Reset | LossKind::Exhausted(_) => None,
+        });
+        let rank = |(peer, how)| Some((group.members.rank_of(peer)?, how));
+        left.chain(lost).filter_map(rank).collect()
     }
 
     pub(super) fn witness(&mut self, peer: usize, kind: LossKind) {

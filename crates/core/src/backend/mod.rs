@@ -219,6 +219,20 @@ pub enum Derivation<'a> {
     },
 }
 
+/// Why a rank is gone. The later ones say more.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[non_exhaustive]
+pub enum Absence {
+    /// It may be running behind a cut network.
+    Unreachable,
+    /// Its process has ended.
+    Died,
+    /// It has dropped the group, or exited.
+    Left,
+}
+
 /// Zeroed memory, aligned to 8 bytes or more, that a communicator can reduce with no staging copy.
 pub trait SharedMemory: DerefMut<Target = [u8]> + Debug + Send + Sync {
     /// Where the same allocation of `rank` is mapped in this process, if it is.
@@ -283,6 +297,12 @@ pub unsafe trait Communicator: Debug + Send + Sync {
     /// The error for waiting on `rank`, if it is known to have left the group without failing it.
     fn departure(&self, rank: usize) -> Option<Error> {
         let _ = rank;
+        None
+    }
+
+    /// The ranks that are known to be gone, even after a failure. `None` if the backend cannot tell
+    /// a death from a cut, and then a rank that a failure calls lost counts as dead.
+    fn absences(&self) -> Option<Vec<(usize, Absence)>> {
         None
     }
 

@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::device::OnDevice;
 use super::in_place::rank_by_rank;
 use super::lanes::Lanes;
+use super::regroup::Lineage;
 use super::rows::{Transposition, has_rows, row_by_row};
 use super::sequence::{Inside, Refusals, Refused, Sequence, Site};
-use super::shrink::Lineage;
 use super::validate::{self, refusal};
 use super::world::World;
 use crate::backend::{Backend, Communicator, Context, Op, SharedMemory};
@@ -33,7 +33,7 @@ pub(super) struct Engine {
     /// The group's identity, first failure and recent calls.
     pub(super) recorder: Arc<Recorder>,
     pub(super) calls: Calls,
-    /// `None` once the group has been shrunk.
+    /// `None` once the group has shrunk or grown.
     pub(super) lineage: Mutex<Option<Lineage>>,
     pub(super) device: Option<OnDevice>,
     pub(super) host: Arc<dyn Communicator>,

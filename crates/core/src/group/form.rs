@@ -7,8 +7,8 @@ use super::Group;
 use super::comparisons::Comparisons;
 use super::device::OnDevice;
 use super::engine::{Calls, Engine};
+use super::regroup::Lineage;
 use super::rendezvous;
-use super::shrink::Lineage;
 use super::solo::Solo;
 use super::world::World;
 use crate::auth::digest;
@@ -127,7 +127,7 @@ impl Founding<'_> {
         let engine = Arc::new(Engine {
             rank: self.rank,
             owner: Owner::current(),
-            lineage: Mutex::new(Some(Lineage { ancestor: recorder.id.clone(), round: 0 })),
+            lineage: Mutex::new(Some(Lineage::of(recorder.id.clone()))),
             recorder,
             calls: Calls::default(),
             device,
@@ -190,6 +190,7 @@ impl Founding<'_> {
             options,
             engines: Default::default(),
             orphans: Default::default(),
+            supervision: Default::default(),
             store: self.store.clone(),
         };
         self.connect(id, Arc::new(world), timeout)

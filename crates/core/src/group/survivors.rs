@@ -1,126 +1,198 @@
-//! One round of a shrink: agreeing through the store on who is left.
+//! One round of regrouping: agreeing through the store on the members.
 //!
 //! Each rank reports, and waits for the list. One of them reads the reports, and shows that it
 //! lives by changing `reader`. Whoever finds that key unchanged takes over.
 
-use std::collections::BTreeMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::grow::waiting;
+use super::quorum::{Quorum, Report};
+use super::regroup::Terms;
 use crate::auth::random_id;
+use crate::backend::{Absence, name_ranks};
+use crate::membership::{Change, Leases, alive_key};
 use crate::rollcall::{decode, encode};
 use crate::store::{Gather, get_within, once};
-use crate::{Result, Store};
+use crate::{Error, ErrorKind, Result, Store};
 
 const LIST: &str = "list";
 const READER: &str = "reader";
 const CLOSER: &str = "closer";
 /// How long the reader may be silent, in a group of up to 1,000 ranks.
 const PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_LOOK: Duration = Duration::from_millis(5);
 
-pub(super) struct Survivors {
-    /// Global ranks.
-    pub(super) members: Vec<usize>,
-    /// Whether all come straight from one group, which a backend may then reuse.
-    pub(super) of_one_group: bool,
-}
-
-/// Here and in [`List`], a rank is an index into the round's candidates.
 #[derive(Serialize, Deserialize)]
-struct Report {
-    is_first_try: bool,
-    dead: Option<usize>,
+pub(super) struct Survivors {
+    /// Global ranks, with those that are admitted last.
+    pub(super) members: Vec<usize>,
+    /// Whether all shrink straight from one group, which a backend may then reuse.
+    pub(super) of_one_group: bool,
+    pub(super) change: Change,
+    /// How many entries of the log of arrivals have been dealt with.
+    pub(super) arrivals: usize,
 }
 
 #[derive(Serialize, Deserialize)]
 struct List {
-    ranks: Vec<RangeInclusive<usize>>,
+    /// Indices into the round's candidates.
+    kept: Vec<RangeInclusive<usize>>,
     of_one_group: bool,
+    change: Change,
+    arrivals: usize,
 }
 
-/// `candidates` are the same on all ranks. They, `me` and `dead` are global ranks.
-pub(super) fn agree(
-    round: &dyn Store,
-    candidates: &[usize],
-    me: usize,
-    dead: Option<usize>,
-    is_first_try: bool,
-    wait: Duration,
-) -> Result<Survivors> {
-    let dead = candidates.iter().position(|&rank| Some(rank) == dead && rank != me);
-    round.set(&me.to_string(), &encode(&Report { is_first_try, dead })?)?;
-    let list: List = decode(&await_list(round, candidates, wait)?)?;
-    round.delete(&me.to_string())?;
-    let members = list.ranks.into_iter().filter_map(|ranks| candidates.get(ranks)).flatten();
-    Ok(Survivors { members: members.copied().collect(), of_one_group: list.of_one_group })
+/// Whether any rank has reported to the round with these `keys`.
+pub(super) fn has_begun(keys: &dyn Store) -> bool {
+    matches!(keys.try_get(READER), Ok(Some(_)))
 }
 
-fn await_list(round: &dyn Store, candidates: &[usize], wait: Duration) -> Result<Vec<u8>> {
-    let started = Instant::now();
-    let left = || wait.saturating_sub(started.elapsed());
-    let read_all = || Gather::start(round, candidates.iter().map(usize::to_string));
-    let propose = |list| Ok(round.compare_set(LIST, b"", &encode(&list)?)?.unwrap_or_default());
-    // Longer in a large group, so that all ranks together poll at a bounded rate.
-    let patience = PATIENCE.max(Duration::from_millis(candidates.len() as u64));
-    let (mut reader, mut gathered) = (Vec::new(), None::<Gather<'_>>);
-    while !left().is_zero() {
-        let sign = random_id()?.into_bytes();
-        reader = round.compare_set(READER, &reader, &sign)?.unwrap_or_default();
-        let time = if reader == sign { Duration::ZERO } else { left().min(patience) };
-        if let Some(list) = get_within(round, LIST, time)? {
+type Absences<'a> = dyn Fn(&[usize]) -> Vec<(usize, Absence)> + 'a;
+
+/// One rank's view of a round. Its ranks are global.
+pub(super) struct Round<'a> {
+    pub(super) keys: &'a dyn Store,
+    /// Where the leases and the log of arrivals are.
+    pub(super) world: &'a dyn Store,
+    /// The same on all ranks.
+    pub(super) candidates: &'a [usize],
+    pub(super) me: usize,
+    pub(super) leases: Leases,
+    /// The first entry of the log of arrivals that is new, if there is such a log.
+    pub(super) arrivals: Option<usize>,
+    /// What this rank knows now, given the ranks that are missing.
+    pub(super) absences: &'a Absences<'a>,
+    pub(super) wait: Duration,
+}
+
+impl Round<'_> {
+    pub(super) fn agree(
+        &self,
+        terms: Terms,
+        is_first_try: bool,
+        is_new: bool,
+    ) -> Result<Survivors> {
+        let report = Report { terms, is_first_try, is_new, absences: self.known(&[]) };
+        self.keys.set(&self.me.to_string(), &encode(&report)?)?;
+        let List { kept, of_one_group, change, arrivals } = decode(&self.await_list()?)?;
+        self.keys.delete(&self.me.to_string())?;
+        let kept = kept.into_iter().filter_map(|ranks| self.candidates.get(ranks)).flatten();
+        let members = kept.chain(&change.admitted).copied().collect();
+        Ok(Survivors { members, of_one_group, change, arrivals })
+    }
+
+    fn globals(&self, indices: &[usize]) -> Vec<usize> {
+        indices.iter().map(|&index| self.candidates[index]).collect()
+    }
+
+    /// This rank's absences, by index.
+    fn known(&self, missing: &[usize]) -> Vec<(usize, Absence)> {
+        let known: HashMap<_, _> =
+            (self.absences)(&self.globals(missing)).into_iter().rev().collect();
+        let others = self.candidates.iter().enumerate().filter(|(_, rank)| **rank != self.me);
+        others.filter_map(|(index, rank)| Some((index, *known.get(rank)?))).collect()
+    }
+
+    fn await_list(&self) -> Result<Vec<u8>> {
+        let (keys, started) = (self.keys, Instant::now());
+        let left = || self.wait.saturating_sub(started.elapsed());
+        let read_all = || Gather::start(keys, self.candidates.iter().map(usize::to_string));
+        // Longer in a large group, so that all ranks together poll at a bounded rate.
+        let patience = PATIENCE.max(Duration::from_millis(self.candidates.len() as u64));
+        let (mut reader, mut gathered) = (Vec::new(), None::<Gather<'_>>);
+        while !left().is_zero() {
+            let sign = random_id()?.into_bytes();
+            reader = keys.compare_set(READER, &reader, &sign)?.unwrap_or_default();
+            let time = if reader == sign { Duration::ZERO } else { left().min(patience) };
+            if let Some(list) = get_within(keys, LIST, time)? {
+                return Ok(list);
+            }
+            if reader != sign {
+                continue;
+            }
+            let reports = match &mut gathered {
+                Some(reports) => reports.read().map(|()| reports)?,
+                None => gathered.insert(read_all()?),
+            };
+            let quorum = self.count(reports)?;
+            if quorum.awaited.is_empty() && quorum.is_met() || quorum.is_hopeless() {
+                return self.close(&quorum);
+            }
+            // News of a death comes by other ways than the key that this waits for.
+            let time = (started.elapsed() / 4).clamp(FIRST_LOOK, patience / 10).min(left());
+            let awaited = reports.awaited(|rank| quorum.awaited.binary_search(&rank).is_ok());
+            get_within(keys, awaited.unwrap_or(LIST), time)?;
+        }
+        let stale = keys.try_get(CLOSER)?.unwrap_or_default();
+        if let Some(list) = keys.try_get(LIST)? {
             return Ok(list);
         }
-        if reader != sign {
-            continue;
-        }
-        let reports = match &mut gathered {
-            Some(reports) => reports.read().map(|()| reports)?,
-            None => gathered.insert(read_all()?),
-        };
-        let tally = Tally::of(reports)?;
-        match reports.awaited(|rank| !tally.called_dead.contains_key(&rank)) {
-            Some(key) if !tally.lacks_only_the_dead => {
-                get_within(round, key, left().min(patience / 10))?
-            }
-            _ => return propose(tally.list()),
-        };
-    }
-    once(round, CLOSER, Vec::new(), || propose(Tally::of(&read_all()?)?.list()))
-}
-
-struct Tally {
-    reports: Vec<(usize, Report)>,
-    /// By how many.
-    called_dead: BTreeMap<usize, usize>,
-    /// Whether just one rank is missing, and no other is called dead by more.
-    lacks_only_the_dead: bool,
-}
-
-impl Tally {
-    fn of(gathered: &Gather<'_>) -> Result<Self> {
-        let (mut reports, mut called_dead) = (Vec::new(), BTreeMap::new());
-        for (rank, report) in gathered.values.iter().enumerate().filter(|(_, it)| !it.is_empty()) {
-            let report: Report = decode(report)?;
-            report.dead.inspect(|&dead| *called_dead.entry(dead).or_default() += 1);
-            reports.push((rank, report));
-        }
-        // One that is cut off from its peers calls a living one dead, but more call it so.
-        let is_dead =
-            |rank| called_dead.get(rank).is_some_and(|it| called_dead.values().max() == Some(it));
-        let lacks_only_the_dead = matches!(&gathered.missing[..], [rank] if is_dead(rank));
-        Ok(Self { reports, called_dead, lacks_only_the_dead })
+        let close = || encode(&self.close(&self.count(&read_all()?)?));
+        decode(&once(keys, CLOSER, stale, close)?)?
     }
 
-    /// A rank that is called dead can report all the same, if it is only cut off from its peers.
-    fn list(mut self) -> List {
-        let dead = self.called_dead.iter().max_by_key(|&(_, count)| count).map(|(&rank, _)| rank);
-        self.reports.retain(|&(rank, _)| self.lacks_only_the_dead || Some(rank) != dead);
-        let runs = self.reports.chunk_by(|a, b| a.0 + 1 == b.0);
-        List {
-            ranks: runs.map(|run| run[0].0..=run[run.len() - 1].0).collect(),
-            of_one_group: self.reports.iter().all(|(_, report)| report.is_first_try),
+    fn count(&self, gathered: &Gather<'_>) -> Result<Quorum> {
+        let read = |value: &Vec<u8>| (!value.is_empty()).then(|| decode(value)).transpose();
+        let mut reports: Vec<Option<Report>> =
+            gathered.values.iter().map(read).collect::<Result<_>>()?;
+        let own = self.candidates.iter().position(|&rank| rank == self.me);
+        if let Some(own) = own.and_then(|own| reports[own].as_mut()) {
+            own.absences = self.known(&gathered.missing);
         }
+        let leases = match self.leases {
+            Leases::None => Vec::new(),
+            _ => self
+                .world
+                .multi_get(&Vec::from_iter(self.candidates.iter().copied().map(alive_key)))?,
+        };
+        let lapsed = leases.iter().enumerate().filter(|(_, lease)| lease.is_empty());
+        let how = if self.leases == Leases::Renewed { Absence::Died } else { Absence::Left };
+        Ok(Quorum::of(&reports, lapsed.map(|(index, _)| (index, how))))
+    }
+
+    /// Proposes the list if there is a quorum, and returns the list that counts.
+    fn close(&self, quorum: &Quorum) -> Result<Vec<u8>> {
+        if !quorum.is_met() {
+            // Those who are absent may have taken their reports away, having got the list.
+            return self.keys.try_get(LIST)?.ok_or_else(|| self.too_few(quorum));
+        }
+        let (mut admitted, arrivals) = match self.arrivals {
+            Some(from) if quorum.admits => waiting(self.world, from)?,
+            from => (Vec::new(), from.unwrap_or(0)),
+        };
+        let mut present: HashSet<_> = self.candidates.iter().copied().collect();
+        admitted.retain(|&rank| present.insert(rank));
+        admitted.sort_unstable();
+        let runs = quorum.kept.chunk_by(|a, b| a + 1 == *b);
+        let list = List {
+            kept: runs.map(|run| run[0]..=run[run.len() - 1]).collect(),
+            of_one_group: quorum.of_one_group,
+            change: Change { admitted, left_out: self.globals(&quorum.left_out) },
+            arrivals,
+        };
+        Ok(self.keys.compare_set(LIST, b"", &encode(&list)?)?.unwrap_or_default())
+    }
+
+    fn too_few(&self, quorum: &Quorum) -> Error {
+        let Quorum { kept, needed, left_out, .. } = quorum;
+        let (count, kept) = (kept.len(), name_ranks(self.globals(kept)));
+        let Some(&first) = left_out.first().filter(|_| !quorum.is_hopeless()) else {
+            let message = match count >= *needed {
+                true => format!("no member is left to admit the newcomers, {kept}"),
+                false => format!("the new group needs {needed} ranks, but fewer are left"),
+            };
+            return Error::new(ErrorKind::PeerLost, message);
+        };
+        let message = format!(
+            "{} did not join the new group within {:?}, and it needs {needed} ranks but has only \
+             {kept}\n  call again to wait longer, or ask for fewer with `shrink_to`",
+            name_ranks(self.globals(left_out)),
+            self.wait
+        );
+        Error::new(ErrorKind::Timeout, message).with_peer(self.candidates[first])
     }
 }

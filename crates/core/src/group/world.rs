@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::engine::Engine;
 use crate::backend::Backends;
 use crate::flight::Logbook;
+use crate::membership::Supervision;
 use crate::weak_list::WeakList;
 use crate::{GroupOptions, Store};
 
@@ -17,5 +18,6 @@ pub(super) struct World {
     pub(super) engines: WeakList<Engine>,
     /// Takes what calls with no handle leave behind.
     pub(super) orphans: OnceLock<Sender<Box<dyn Send>>>,
+    pub(super) supervision: OnceLock<Supervision>,
     pub(super) store: Arc<dyn Store>,
 }

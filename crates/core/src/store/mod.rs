@@ -11,7 +11,7 @@ pub(crate) use gather::{Gather, get_within, once};
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;
 
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// A key-value store that all ranks of a job share.
 ///
@@ -43,6 +43,15 @@ pub trait Store: Debug + Send + Sync {
 
     /// Removes `key`, and says whether it existed.
     fn delete(&self, key: &str) -> Result<bool>;
+
+    /// Claims `key` if it is absent and returns `None`, or else returns its value.
+    ///
+    /// The store deletes a claimed key once this client is dropped, or its process has ended or is
+    /// cut off. A store that cannot fails with [`Unsupported`](crate::ErrorKind::Unsupported).
+    fn lease(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>> {
+        let _ = (key, value);
+        Err(Error::new(ErrorKind::Unsupported, "this store cannot lease keys"))
+    }
 
     /// The values of `keys` now. As in PyTorch, an absent key reads as empty.
     ///

@@ -46,6 +46,10 @@ impl Store for PrefixStore {
         self.inner.delete(&self.key(key))
     }
 
+    fn lease(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.inner.lease(&self.key(key), value)
+    }
+
     fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
         self.inner.multi_get(&Vec::from_iter(keys.iter().map(|key| self.key(key))))
     }

@@ -126,16 +126,22 @@ impl EngineConfig {
         }
     }
 
-    pub(super) fn place_in(&self, job: &Job) -> Result<Place> {
-        let nnodes = job.nnodes();
+    /// The device of the rank with this index on its node, whatever the size of the world.
+    pub(super) fn device_index(&self, local_rank: usize) -> Result<usize> {
+        let sizes = Sizes::default().base_device(self.mapping.base_device);
+        let mapping = Mapping::new(1, &sizes.device_step(self.mapping.device_step));
+        Ok(mapping.map_err(|cause| config_error(cause.to_string()))?.device_index(local_rank))
+    }
+
+    pub(super) fn place(&self, rank: usize, size: usize, nnodes: usize) -> Result<Place> {
         if let Some(asked) = self.mapping.nnodes.filter(|&asked| asked != nnodes) {
             return Err(config_error(format!(
                 "the mapping has nnodes {asked}, but the job runs on {nnodes}; leave nnodes out"
             )));
         }
-        let equal_nodes = Some(nnodes).filter(|&nnodes| job.world_size().is_multiple_of(nnodes));
-        Mapping::new(job.world_size(), &self.mapping.nnodes(equal_nodes))
-            .and_then(|mapping| mapping.place(job.rank()))
+        let equal_nodes = Some(nnodes).filter(|&nnodes| size.is_multiple_of(nnodes));
+        Mapping::new(size, &self.mapping.nnodes(equal_nodes))
+            .and_then(|mapping| mapping.place(rank))
             .map_err(|cause| config_error(cause.to_string()))
     }
 

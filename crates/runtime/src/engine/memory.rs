@@ -10,6 +10,7 @@ use super::DeviceKind;
 use crate::{World, config_error, unavailable};
 
 /// The device that a rank has been given.
+#[derive(Clone, Debug)]
 pub(super) struct Seat {
     pub(super) device: Device,
     gpu: Option<Gpu>,
@@ -45,7 +46,9 @@ fn free_memory(gpu: Option<&Gpu>) -> Result<u64> {
 }
 
 /// This rank's free memory, and the least that any rank can take. Every rank gets the same verdict.
-pub(super) fn check(world: &World, seat: &Seat) -> Result<(u64, u64)> {
+///
+/// Ranks are compared only `at_start`, since later some hold a model and newcomers do not.
+pub(super) fn check(world: &World, seat: &Seat, at_start: bool) -> Result<(u64, u64)> {
     let percent = world.options().param::<u64>("min_memory_percent")?.unwrap_or_default();
     if percent > 100 {
         return Err(config_error(format!("min_memory_percent must be 0 to 100, not {percent}")));
@@ -55,17 +58,18 @@ pub(super) fn check(world: &World, seat: &Seat) -> Result<(u64, u64)> {
     let pool = seat.gpu_memory().map(|name| (world.job().node_rank(), name));
     let reading = (world.job().host().to_owned(), free_memory(seat.gpu.as_ref()), pool);
     let readings = world.all_gather_value(&reading)?;
-    let who = |rank: usize| format!("rank {rank} on {}", readings[rank].0);
+    let who = |rank: usize| format!("rank {} on {}", world.members()[rank], readings[rank].0);
     let mut free = Vec::new();
     for (rank, (_, reading, _)) in readings.iter().enumerate() {
         free.push(*reading.as_ref().map_err(|cause| {
-            Error::new(cause.kind(), format!("{}: {}", who(rank), cause.message())).with_peer(rank)
+            Error::new(cause.kind(), format!("{}: {}", who(rank), cause.message()))
+                .with_peer(world.members()[rank])
         })?);
     }
 
     let short = (0..free.len()).min_by_key(|&rank| free[rank]).unwrap_or(0);
     let ample = (0..free.len()).max_by_key(|&rank| free[rank]).unwrap_or(0);
-    if u128::from(free[short]) * 100 < u128::from(free[ample]) * u128::from(percent) {
+    if at_start && u128::from(free[short]) * 100 < u128::from(free[ample]) * u128::from(percent) {
         let message = format!(
             "{} has {} of memory free, under {percent}% of the {} of {}\n  \
              end what else uses its memory, or lower min_memory_percent (DIST_MIN_MEMORY_PERCENT)",

@@ -6,15 +6,17 @@ mod groups;
 mod memory;
 mod roster;
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use dist_affinity::CpuSet;
+use dist_affinity::{CpuSet, allowed_cpus};
 use dist_core::{Backends, Device, Group, Result};
 use dist_topology::{Axis, Mapping, Place};
 
 pub use self::config::{DeviceKind, EngineConfig};
 use self::groups::Groups;
 use self::memory::{Gibibytes, Seat};
+use self::roster::RankInfo;
 use crate::{Init, Job, World, config_error};
 
 /// One rank of an inference engine: its place in the layout, its device and its groups.
@@ -35,8 +37,10 @@ pub struct Engine {
     groups: Groups,
     world: World,
     place: Place,
+    seat: Seat,
+    /// The CPUs that it was started with, and those that it is pinned to.
+    allowed: CpuSet,
     cpus: Option<CpuSet>,
-    free_before: u64,
     free_after: u64,
     least_free: u64,
 }
@@ -44,6 +48,8 @@ pub struct Engine {
 impl Engine {
     /// Joins the job that launched this process, selects a device, pins the process, forms the
     /// groups and checks memory. Every rank makes this call, with the same `config`.
+    ///
+    /// On a [newcomer](Job::is_newcomer) it waits for the others to `grow` and [`reform`](Self::reform).
     pub fn start(config: &EngineConfig) -> Result<Self> {
         Self::start_with(config, Init::new())
     }
@@ -52,7 +58,9 @@ impl Engine {
     pub fn start_with(config: &EngineConfig, init: Init) -> Result<Self> {
         let mut init = config.override_settings(init);
         // Sizes and names that cannot work are refused before waiting for any other rank.
-        if let Ok(me) = init.identity() {
+        if let Ok(me) = init.identity()
+            && !init.is_for_newcomer()
+        {
             Mapping::new(me.world_size, &config.mapping)
                 .map_err(|cause| config_error(cause.to_string()))?;
         }
@@ -61,22 +69,63 @@ impl Engine {
     }
 
     fn assemble(config: &EngineConfig, job: Job, backends: Backends) -> Result<Self> {
-        let place = config.place_in(&job);
-        let seat = place.clone().and_then(|place| {
-            Seat::select(config.device, place.mapping().device_index(job.local_rank()))
-        });
-        let neighbours = roster::meet(config, &job, &place, &seat)?;
+        let allowed = allowed_cpus().unwrap_or_default();
+        let select = || Seat::select(config.device, config.device_index(job.local_rank())?);
+        if job.is_newcomer() {
+            let seat = select()?;
+            let options = config.group_options(&job, seat.device);
+            let world = job.form_world(World::NAME, backends, options)?;
+            return Self::form_on(world, config, (seat, allowed), None);
+        }
+        let place = config.place(job.rank(), job.world_size(), job.nnodes());
+        let seat = place.clone().and_then(|_| select());
+        let neighbours = RankInfo::new(config, &job, &place, &seat, &allowed).meet(&job, &place)?;
         let (place, seat) = (place?, seat?);
         // Before any communicator exists, so that its buffers land on the right NUMA node.
         let cpus = neighbours.pin(&job);
 
         let options = config.group_options(&job, seat.device);
         let world = job.form_world(World::NAME, backends, options)?;
-        let groups = Groups::form(&world, place)?;
+        Self::finish(world, place, (seat, allowed), cpus, true)
+    }
 
-        let (free_after, least_free) = memory::check(&world, &seat)?;
-        let free_before = seat.free_at_start;
-        let engine = Self { groups, world, place, cpus, free_before, free_after, least_free };
+    /// Forms the engine again on `group`, which has come of its world by [`Group::shrink`] or
+    /// [`Group::grow`]. Every rank of it makes this call next, with a `config` that fits its size.
+    ///
+    /// A rank keeps its device and cores, and gets a new [`place`](Self::place). Of the config, only
+    /// the sizes can change. Free memory is read again, but not compared.
+    pub fn reform(&self, group: &Group, config: &EngineConfig) -> Result<Self> {
+        let (world, own) =
+            (self.world.with_group(group.clone()), (self.seat.clone(), self.allowed.clone()));
+        Self::form_on(world, config, own, Some(self.cpus.clone()))
+    }
+
+    /// `cpus` is `None` on a rank that has yet to be pinned.
+    fn form_on(
+        world: World,
+        config: &EngineConfig,
+        (seat, allowed): (Seat, CpuSet),
+        cpus: Option<Option<CpuSet>>,
+    ) -> Result<Self> {
+        let nodes = BTreeSet::from_iter(world.all_gather_value(&world.job().node_rank())?);
+        let place = config.place(world.rank(), world.size(), nodes.len());
+        let trouble = place.clone().map(|_| seat.clone());
+        let info = RankInfo::new(config, world.job(), &place, &trouble, &allowed);
+        let neighbours = info.exchange(&world, &place)?;
+        let cpus = cpus.unwrap_or_else(|| neighbours.pin(world.job()));
+        Self::finish(world, place?, (seat, allowed), cpus, false)
+    }
+
+    fn finish(
+        world: World,
+        place: Place,
+        (seat, allowed): (Seat, CpuSet),
+        cpus: Option<CpuSet>,
+        at_start: bool,
+    ) -> Result<Self> {
+        let groups = Groups::form(&world, place)?;
+        let (free_after, least_free) = memory::check(&world, &seat, at_start)?;
+        let engine = Self { groups, world, place, seat, allowed, cpus, free_after, least_free };
         tracing::info!("{engine}");
         Ok(engine)
     }
@@ -138,7 +187,7 @@ impl fmt::Display for Engine {
         write!(
             f,
             "; {} free before, {} after",
-            Gibibytes(self.free_before),
+            Gibibytes(self.seat.free_at_start),
             Gibibytes(self.free_after)
         )
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use dist_affinity::{CpuSet, allowed_cpus, plan_here};
+use dist_affinity::{CpuSet, plan_here};
 use dist_core::backend::disagreement;
 use dist_core::{Error, PrefixStore, Process, Result, RollCall};
 use dist_topology::{Axis, Mapping, Place};
@@ -13,14 +13,15 @@ use serde::{Deserialize, Serialize};
 
 use super::EngineConfig;
 use super::memory::Seat;
-use crate::Job;
+use crate::{Job, World};
 
 #[derive(Serialize, Deserialize)]
-struct RankInfo {
+pub(super) struct RankInfo {
     terms: Vec<(String, String)>,
     /// Why this rank cannot start, if it cannot.
     trouble: Option<Error>,
     node: usize,
+    local_rank: usize,
     allowed_cpus: String,
     pci_id: Option<String>,
 }
@@ -34,29 +35,52 @@ pub(super) struct Neighbours {
     shares_process: bool,
 }
 
-/// Fails on every rank, with the same error, if configs differ or any rank cannot start.
-pub(super) fn meet(
-    config: &EngineConfig,
-    job: &Job,
-    place: &Result<Place>,
-    seat: &Result<Seat>,
-) -> Result<Neighbours> {
-    let info = RankInfo {
-        terms: config.terms(job, place.as_ref().ok()),
-        trouble: seat.as_ref().err().cloned(),
-        node: job.node_rank(),
-        allowed_cpus: allowed_cpus().unwrap_or_default().to_string(),
-        pci_id: seat.as_ref().ok().and_then(Seat::pci_id),
-    };
-    let store = PrefixStore::new("engine", job.store());
-    let roll_call =
-        RollCall::new(&store, job.rank(), job.world_size(), job.host(), job.settings().timeout());
-    let decide = |infos: Vec<(Process, RankInfo)>| {
+impl RankInfo {
+    /// `allowed_cpus` are those that the rank was started with.
+    pub(super) fn new(
+        config: &EngineConfig,
+        job: &Job,
+        place: &Result<Place>,
+        seat: &Result<Seat>,
+        allowed_cpus: &CpuSet,
+    ) -> Self {
+        Self {
+            terms: config.terms(job, place.as_ref().ok()),
+            trouble: seat.as_ref().err().cloned(),
+            node: job.node_rank(),
+            local_rank: job.local_rank(),
+            allowed_cpus: allowed_cpus.to_string(),
+            pci_id: seat.as_ref().ok().and_then(Seat::pci_id),
+        }
+    }
+
+    /// Fails on every rank, with the same error, if configs differ or any rank cannot start.
+    pub(super) fn meet(self, job: &Job, place: &Result<Place>) -> Result<Neighbours> {
+        let store = PrefixStore::new("engine", job.store());
+        let roll_call = RollCall::new(
+            &store,
+            job.rank(),
+            job.world_size(),
+            job.host(),
+            job.settings().timeout(),
+        );
+        let decide = |infos: Vec<(Process, Self)>| {
+            check(&infos)?;
+            place.iter().for_each(|place| warn_of_crossings(place.mapping(), &infos));
+            Ok(find_neighbours(&infos))
+        };
+        roll_call.run(self, decide).map(|(_, neighbours)| neighbours)
+    }
+
+    /// [`meet`](Self::meet), in a world that has formed.
+    pub(super) fn exchange(self, world: &World, place: &Result<Place>) -> Result<Neighbours> {
+        let process = Process::this(world.global_rank(), world.job().host());
+        let infos = world.all_gather_value(&(process, self))?;
         check(&infos)?;
-        place.iter().for_each(|place| warn_of_crossings(place.mapping(), &infos));
-        Ok(find_neighbours(&infos))
-    };
-    roll_call.run(info, decide).map(|(_, neighbours)| neighbours)
+        let place = place.iter().filter(|_| world.rank() == 0);
+        place.for_each(|place| warn_of_crossings(place.mapping(), &infos));
+        Ok(find_neighbours(&infos).swap_remove(world.rank()))
+    }
 }
 
 fn check(infos: &[(Process, RankInfo)]) -> Result<()> {
@@ -96,19 +120,21 @@ fn warn_of_crossings(mapping: &Mapping, infos: &[(Process, RankInfo)]) {
 fn find_neighbours(infos: &[(Process, RankInfo)]) -> Vec<Neighbours> {
     let mut sharers: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     let mut ranks_in_process: BTreeMap<_, usize> = BTreeMap::new();
-    for (process, info) in infos {
-        sharers.entry((info.node, &info.allowed_cpus)).or_default().push(process.rank);
+    for (index, (process, info)) in infos.iter().enumerate() {
+        sharers.entry((info.node, &info.allowed_cpus)).or_default().push(index);
         *ranks_in_process.entry((info.node, process.pid)).or_default() += 1;
     }
-    let neighbours_of = |(process, info): &(Process, RankInfo)| {
+    // A replacement comes last in the world, and has the local rank of the one that was lost.
+    sharers.values_mut().for_each(|ranks| ranks.sort_by_key(|&rank| infos[rank].1.local_rank));
+    let neighbours_of = |(index, (process, info)): (usize, &(Process, RankInfo))| {
         let ranks = &sharers[&(info.node, &info.allowed_cpus)];
         Neighbours {
             pci_ids: ranks.iter().map(|&rank| infos[rank].1.pci_id.clone()).collect(),
-            own_position: ranks.partition_point(|&rank| rank < process.rank),
+            own_position: ranks.iter().take_while(|&&rank| rank != index).count(),
             shares_process: ranks_in_process[&(info.node, process.pid)] > 1,
         }
     };
-    infos.iter().map(neighbours_of).collect()
+    infos.iter().enumerate().map(neighbours_of).collect()
 }
 
 impl Neighbours {

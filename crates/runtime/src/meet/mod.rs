@@ -7,6 +7,7 @@ mod exit;
 mod hosted;
 mod layout;
 mod over_mpi;
+mod supervised;
 mod tcp;
 mod this_node;
 
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_core::auth::Credentials;
+use dist_core::membership::Supervision;
 use dist_core::{
     Backends, Error, ErrorKind, GroupOptions, MemoryStore, PrefixStore, Result, RollCall, Store,
     log,
@@ -29,6 +31,9 @@ pub(crate) use self::layout::Layout;
 use self::layout::{Place, RankInfo};
 pub(crate) use self::over_mpi::identity_from_mpi;
 use crate::Job;
+
+/// Set by the launcher for a rank that it starts after the world has formed.
+pub(crate) const NEWCOMER: &str = "DIST_NEWCOMER";
 
 /// Where a rank meets the others.
 pub(crate) enum Way {
@@ -53,6 +58,9 @@ struct Meeting<'a> {
     /// Of the world that this rank will form, if any.
     terms: Option<String>,
     way: &'a Way,
+    /// The prefix of the launchers' keys, if this is their job and their store.
+    launcher_keys: Option<String>,
+    is_newcomer: bool,
     started: Instant,
 }
 
@@ -65,6 +73,7 @@ struct Met {
     /// Whether the store is a server of ours, which warns if it is open to the network.
     warns: bool,
     attendance: Option<Arc<Attendance>>,
+    supervision: Supervision,
 }
 
 pub(crate) fn join(
@@ -82,8 +91,11 @@ pub(crate) fn join(
     };
     // A meeting that has a private channel makes a fresh token, and a world of one needs none.
     let makes_token = matches!(rendezvous, Some(Rendezvous::Mpi | Rendezvous::ThisNode));
-    let secret =
-        (me.world_size > 1 && !makes_token).then(|| Secret::load(env, &settings)).transpose()?;
+    let launcher_keys = Rendezvous::launcher_keys(env, &settings, me).filter(|_| given.is_none());
+    let is_newcomer = launcher_keys.is_some() && env.get(NEWCOMER).is_some();
+    let secret = ((me.world_size > 1 || launcher_keys.is_some()) && !makes_token)
+        .then(|| Secret::load(env, &settings))
+        .transpose()?;
     let check_secret = |loopback_only| secret.iter().try_for_each(|it| it.check(loopback_only));
     let job_id = me.job_id.as_deref().unwrap_or(DEFAULT_JOB_ID);
     let [deterministic, check_device_calls] =
@@ -99,6 +111,8 @@ pub(crate) fn join(
         chosen_address: settings.get("advertise_addr").map(address::named).transpose()?,
         terms: backends.map(|it| it.terms(deterministic, check_device_calls)),
         way: &way,
+        launcher_keys,
+        is_newcomer,
         started: Instant::now(),
     };
     meeting.credentials.encrypt = settings.is_on("encrypt");
@@ -119,8 +133,9 @@ pub(crate) fn join(
         Some(Rendezvous::ThisNode) => meeting.on_this_node(),
         Some(_) => meeting.over_mpi(),
     };
-    let Met { store, session, place, master, warns, attendance } =
-        met.map_err(during_rendezvous)?;
+    let met = met.map_err(during_rendezvous)?;
+    backends.iter().try_for_each(|_| meeting.register(&met))?;
+    let Met { store, session, place, master, warns, attendance, supervision } = met;
 
     let mut options = GroupOptions::default();
     options.timeout = settings.timeout();
@@ -161,6 +176,8 @@ pub(crate) fn join(
         store,
         agreed,
         attendance,
+        supervision,
+        is_newcomer,
     })
 }
 
@@ -185,7 +202,8 @@ impl Meeting<'_> {
         let (keys, info) = (self.rendezvous_keys(store.clone()), RankInfo::new(self, None));
         let (session, place) = self.roll_call(&keys).run(info, |ranks| layout::assign(&ranks))?;
         let store = self.session_keys(store, &session);
-        Ok(Met { store, session, place, master: None, warns: false, attendance: None })
+        let supervision = Supervision::default();
+        Ok(Met { store, session, place, master: None, warns: false, attendance: None, supervision })
     }
 
     /// The keys on which this job's ranks look for each other.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use dist_core::membership::{Leases, Supervision};
 use dist_core::{Error, ErrorKind, Result, Store};
 use dist_env::{Endpoint, StoreHost};
 use dist_store::{ClientOptions, ServerOptions, TcpStore};
@@ -112,6 +113,13 @@ impl Meeting<'_> {
         host: StoreHost,
     ) -> Result<Met> {
         let client = &store.client;
+        let keys: Arc<dyn Store> = store.clone();
+        if self.is_newcomer {
+            let met = self.as_newcomer(keys, Leases::Connected, client.local_ip())?;
+            return Ok(Met { master: Some(at.clone()), ..met });
+        }
+        let leases = if client.is_pytorch() { Leases::None } else { Leases::Connected };
+        let supervision = Supervision { leases, launchers: self.launchers(&keys) };
         let claims = Claims::new(client, self);
         claims.check()?;
         let attendance = self.is_joint().then(|| Arc::new(Attendance::new(store.clone())));
@@ -146,6 +154,14 @@ impl Meeting<'_> {
         };
         claims.take()?;
         let (store, master) = (self.session_keys(watched, &session), Some(at.clone()));
-        Ok(Met { store, session, place, master, warns: !client.is_pytorch(), attendance })
+        Ok(Met {
+            store,
+            session,
+            place,
+            master,
+            warns: !client.is_pytorch(),
+            attendance,
+            supervision,
+        })
     }
 }

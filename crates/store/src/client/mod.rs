@@ -247,6 +247,10 @@ impl Store for TcpStore {
         self.call(|connection| connection.delete(key))
     }
 
+    fn lease(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>> {
+        Self::lease(self, key, value)
+    }
+
     fn multi_get(&self, keys: &[String]) -> Result<Vec<Vec<u8>>> {
         keys.iter().try_for_each(|key| limits::check(key, &[]))?;
         let mut values = Vec::new();

@@ -1,0 +1,74 @@
+//! What a world and its launchers tell each other as ranks are lost and admitted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::rollcall::{decode, encode};
+use crate::store::get_within;
+use crate::{Result, Store};
+
+/// Whether each rank has leased its [`alive_key`] in the world's store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Leases {
+    /// No.
+    #[default]
+    None,
+    /// Yes, for as long as its connection lasts.
+    Connected,
+    /// Yes, for as long as it renews it, which a suspended rank does not.
+    Renewed,
+}
+
+/// What a world knows of the job around it.
+#[derive(Clone, Debug, Default)]
+pub struct Supervision {
+    /// The same on all ranks.
+    pub leases: Leases,
+    /// The keys that the launchers of this attempt read.
+    pub launchers: Option<Arc<dyn Store>>,
+}
+
+/// The key that shows that the rank with this global number can still reach the store.
+pub fn alive_key(rank: usize) -> String {
+    format!("alive/{rank}")
+}
+
+/// How a world's members changed when it regrouped. Ranks are global.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    /// The newcomers that are members from now on.
+    pub admitted: Vec<usize>,
+    /// The members that it went on without, and that may still be running.
+    pub left_out: Vec<usize>,
+}
+
+const CHANGES: &str = "changes";
+
+impl Change {
+    /// The change with this `index` among the `launchers`' keys, if it comes within `wait`.
+    pub fn read(launchers: &dyn Store, index: usize, wait: Duration) -> Result<Option<Self>> {
+        let value = get_within(launchers, &entry_key(CHANGES, index), wait)?;
+        value.as_deref().map(decode).transpose()
+    }
+
+    /// Tells the launchers, unless another rank has. At least `earlier` changes came before.
+    pub fn publish(&self, launchers: &dyn Store, earlier: usize) -> Result<()> {
+        append(launchers, CHANGES, earlier, &encode(self)?).map(drop)
+    }
+}
+
+/// The key of an entry in a log, which has no gaps.
+pub fn entry_key(log: &str, index: usize) -> String {
+    format!("{log}/{index}")
+}
+
+/// Adds `value` to `log` unless it is there, at `from` or later, and returns its index.
+pub fn append(store: &dyn Store, log: &str, from: usize, value: &[u8]) -> Result<usize> {
+    let mut index = from;
+    while store.compare_set(&entry_key(log, index), b"", value)?.as_deref() != Some(value) {
+        index += 1;
+    }
+    Ok(index)
+}
