@@ -42,7 +42,7 @@ pub struct Builder {
 impl Builder {
     pub(crate) fn new(role: Role, rank: usize, roles: Roles) -> Self {
         let config = Config {
-            terms: Terms { roles, dynamic: false, encrypt: true },
+            terms: Terms { roles, dynamic: false, restartable_master: false, encrypt: true },
             credentials: Credentials::default(),
             threads: 16,
             timeout: Duration::from_secs(180),
@@ -58,11 +58,19 @@ impl Builder {
         Self { group: name.into(), ..self }
     }
 
-    /// Lets servers and clients leave and come back, and further servers join, at any time. Every
-    /// member must choose the same. By default, all join at the start.
+    /// Lets clients and servers other than the master leave and come back, and further servers
+    /// join, at any time. Every member must choose the same. By default, all join at the start.
     pub fn dynamic(mut self) -> Self {
         self.config.terms.dynamic = true;
         self
+    }
+
+    /// Like [`dynamic`](Self::dynamic), and the master can restart too: the others join its next
+    /// process, and their [`shutdown`](crate::Rpc::shutdown) waits for one. Every member must
+    /// choose the same. By default, a new master begins a new world.
+    pub fn restartable_master(mut self) -> Self {
+        self.config.terms.restartable_master = true;
+        self.dynamic()
     }
 
     /// The job's id and token, which every connection proves.

@@ -4,7 +4,7 @@
 //! in order, and go on past a master that is dead or ending. So a store serves any number of
 //! worlds, one after the other, and waiting for the next is a plain waiting get.
 //!
-//! A store that outlives the master also lists a dynamic world's members, for its next process.
+//! A store that outlives a restartable master also lists the members, for its next process.
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
@@ -68,7 +68,7 @@ impl Builder {
             match self.enter(&store, &member, address, master.ip(), deadline) {
                 Ok(rpc) => {
                     let address = StoreAddress { host: host.into(), port, options: dialling };
-                    rpc.node.stay_joined(Some(address))?;
+                    rpc.node.stay_joined(config.terms.restartable_master.then_some(address))?;
                     return Ok(rpc.with_store(master, server));
                 }
                 // That store belonged to a world that was ending.
@@ -90,7 +90,7 @@ impl Builder {
         self.warn_if_unguarded(&member);
         let deadline = Deadline::after(self.config.join_timeout);
         let rpc = self.enter(store, &member, Some(address), LOOPBACK, deadline)?;
-        if self.config.terms.dynamic && member.global_rank > 0 {
+        if self.config.terms.restartable_master && member.global_rank > 0 {
             rpc.node.list_in(store)?;
         }
         rpc.node.stay_joined(None)?;
@@ -152,7 +152,7 @@ impl Builder {
             let (is_mine, mut application) = (master.is(&node.info), node.application());
             if is_mine {
                 store.set(&latest, world.to_string().as_bytes())?;
-                if self.config.terms.dynamic && world > 0 {
+                if self.config.terms.restartable_master && world > 0 {
                     application.known = node.listed_in(store)?;
                 }
             }

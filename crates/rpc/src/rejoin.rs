@@ -1,7 +1,8 @@
 //! The connection to the master, and finding the master again once that has failed.
 //!
-//! A member that came by `connect` asks the store at the same address. One that came by `join` has
-//! no store any more: it tries the last master, until a new one summons it.
+//! A member tries the last master, which may only have been cut off. If the master is restartable,
+//! one that came by `connect` asks the store at the same address instead. One that came by `join`
+//! has no store any more, so a new master summons it.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -88,7 +89,8 @@ impl Node {
 
     /// Says whether this process will join `master`.
     pub(crate) fn accept_summons(&self, terms: Terms, master: MemberInfo) -> bool {
-        let accepted = terms == self.config.terms && terms.dynamic && !self.draining.load(SeqCst);
+        let accepted =
+            terms == self.config.terms && terms.restartable_master && !self.draining.load(SeqCst);
         if accepted {
             lock(&self.link.state).summoner = Some(master);
             self.link.wake();

@@ -55,12 +55,12 @@ impl Rpc {
     /// Goes on serving until every living member has called this and no call is in flight.
     ///
     /// The wait has no deadline. A member that dies is not waited for, and is named in a
-    /// [`PeerLost`](ErrorKind::PeerLost) error at the end; in a static world, the master's death
-    /// ends the wait at once.
+    /// [`PeerLost`](ErrorKind::PeerLost) error at the end. The master's death ends the wait at
+    /// once, but a [restartable](Builder::restartable_master) one has
+    /// [`join_timeout`](Builder::join_timeout) to come back.
     ///
     /// Under dynamic membership, servers wait for the clients that are present, and a client waits
-    /// only for its own calls and handlers. A master that is gone has
-    /// [`join_timeout`](Builder::join_timeout) to come back.
+    /// only for its own calls and handlers.
     pub fn shutdown(self) -> Result<()> {
         let is_client = self.node.config.terms.dynamic && self.me().role == Role::Client;
         self.end(if is_client { Node::leave } else { Node::end_together })
@@ -69,12 +69,14 @@ impl Rpc {
     /// Takes a server or client out of a dynamic world, which goes on. Others stop calling it, and
     /// it finishes its own calls and the handlers that it has.
     ///
-    /// Any other member gets an error, and is [shut down at once](Agent::shutdown_now).
+    /// Any other member gets an error, and is [shut down at once](Agent::shutdown_now). So does a
+    /// master that is not [restartable](Builder::restartable_master).
     pub fn leave(self) -> Result<()> {
-        if !self.node.config.terms.may_return(self.me().role) {
+        let (me, terms) = (self.me(), self.node.config.terms);
+        if !terms.may_return(me.role) || (me.global_rank == 0 && !terms.restartable_master) {
             return Err(invalid(format!(
-                "{} cannot leave: only a dynamic world's servers and clients can; call shutdown",
-                self.me()
+                "{me} cannot leave: only a dynamic world's servers and clients can, and its master \
+                 only with Builder::restartable_master; call shutdown"
             )));
         }
         self.end(Node::leave)
@@ -127,7 +129,7 @@ impl Node {
         loop {
             let control = self.control()?;
             let Err(error) = wave(true) else { break };
-            if !self.config.terms.dynamic || control.check().is_ok() {
+            if !self.config.terms.restartable_master || control.check().is_ok() {
                 return Err(error);
             }
             self.await_master(error)?;

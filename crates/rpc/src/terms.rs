@@ -12,6 +12,8 @@ use crate::{Role, Roles, invalid};
 pub(crate) struct Terms {
     pub(crate) roles: Roles,
     pub(crate) dynamic: bool,
+    /// A new master continues this world, and does not begin the next. Only if `dynamic`.
+    pub(crate) restartable_master: bool,
     pub(crate) encrypt: bool,
 }
 
@@ -60,6 +62,8 @@ impl Terms {
 
 impl fmt::Display for Terms {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.roles, if self.dynamic { "dynamic" } else { "static" })
+        let membership = if self.dynamic { "dynamic" } else { "static" };
+        let master = if self.restartable_master { ", with a restartable master" } else { "" };
+        write!(f, "{} ({membership}{master})", self.roles)
     }
 }

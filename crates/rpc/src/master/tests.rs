@@ -17,7 +17,12 @@ fn info(roles: Roles, global_rank: usize) -> MemberInfo {
 
 /// A formed world in which member `r` is on channel `r`.
 fn world(workers: usize) -> Master {
-    let terms = Terms { roles: Roles::workers(workers), dynamic: false, encrypt: true };
+    let terms = Terms {
+        roles: Roles::workers(workers),
+        dynamic: false,
+        restartable_master: false,
+        encrypt: true,
+    };
     let mut master = Master::new(terms, &info(terms.roles, 0).member);
     for channel in 0..workers {
         let outputs = master.handle(
@@ -62,7 +67,12 @@ fn a_failed_round_leaves_nothing_and_names_a_bounded_list() {
 
 #[test]
 fn a_survivor_that_is_ahead_of_the_new_master_hears_who_has_died() {
-    let terms = Terms { roles: Roles::serving(3, 0), dynamic: true, encrypt: true };
+    let terms = Terms {
+        roles: Roles::serving(3, 0),
+        dynamic: true,
+        restartable_master: false,
+        encrypt: true,
+    };
     let [first, survivor, dead] = [0, 1, 2].map(|rank| MemberInfo {
         listener_id: rank.to_string(),
         serial: 1 + rank as u64,

@@ -21,7 +21,8 @@ const PID: Method<(), u32> = Method::new("pid");
 const RELAY: Method<usize, u32> = Method::new("relay");
 
 fn dynamic(role: Role, rank: usize) -> Builder {
-    let builder = Rpc::builder(role, rank, ROLES).credentials(crate::credentials()).dynamic();
+    let builder =
+        Rpc::builder(role, rank, ROLES).credentials(crate::credentials()).restartable_master();
     Gate::default()
         .guard(builder.keepalive(KEEPALIVE).timeout(LONG).join_timeout(LONG))
         .expose(&PID, |_, ()| Ok(process::id()))
@@ -192,6 +193,8 @@ fn a_server_leaves_with_its_calls_answered_and_the_world_goes_on() {
 
     let [worker] = world(Roles::workers(1), |builder| builder);
     assert_fails(worker.leave(), InvalidArgument, &["worker_0 cannot leave"]);
+    let [master] = world(Roles::serving(1, 0), Builder::dynamic);
+    assert_fails(master.leave(), InvalidArgument, &["server_0 cannot leave", "restartable_master"]);
 }
 
 #[test]
@@ -223,4 +226,40 @@ fn shutdown_gives_up_on_a_master_that_stays_away() {
     let [master, server] = at_once(0..2, join).try_into().unwrap();
     drop(master);
     assert_fails(server.shutdown(), PeerLost, &["server_0", "no master came back within 1s"]);
+}
+
+#[test]
+fn by_default_shutdown_does_not_wait_for_a_lost_master() {
+    let [master, server] = world(ROLES, |builder| builder.dynamic().join_timeout(100 * SHORT));
+    drop(master);
+    let error = server.shutdown().unwrap_err();
+    assert!(error.kind() == PeerLost && !error.message().contains("came back"), "{error}");
+}
+
+#[test]
+fn by_default_a_new_master_leaves_the_last_worlds_members_alone() {
+    let port = Meeting::new(false).0;
+    for store in [Some(MemoryStore::new()), None] {
+        let join = |rank| {
+            let builder = member(ROLES, rank).dynamic();
+            match &store {
+                Some(store) => builder.join(store).unwrap(),
+                None => builder.connect(Meeting::HOST, port).unwrap(),
+            }
+        };
+        let [master, late, _old_client] = at_once(0..3, join).try_into().unwrap();
+        drop(master);
+        let next = thread::scope(|scope| {
+            let master = scope.spawn(|| join(0));
+            thread::sleep(15 * SHORT);
+            assert!(!master.is_finished(), "the next world formed with a member of the last");
+            drop(late);
+            [join(1), master.join().unwrap()]
+        });
+        at_once(next, |rpc| {
+            rpc.barrier(Among::Role).unwrap();
+            assert!(!rpc.is_alive("client_0"));
+            rpc.shutdown().unwrap();
+        });
+    }
 }

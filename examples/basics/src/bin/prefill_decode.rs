@@ -69,7 +69,7 @@ fn decode(mut token: usize, pages: &[&[f32]]) -> Vec<usize> {
 /// Receives each prompt into every third page of its cache. Serves until its input is closed.
 fn decode_server(rank: usize, port: u16) -> AnyResult<()> {
     let cache = Mutex::new(vec![0_f32; 3 * PROMPT_PAGES * PAGE]);
-    let builder = Rpc::builder(Role::Server, rank, ROLES).group("decode").dynamic();
+    let builder = Rpc::builder(Role::Server, rank, ROLES).group("decode").restartable_master();
     let builder = builder.expose(&DECODE, move |call, last| {
         let mut cache = cache.lock().map_err(|_| "an earlier call panicked")?;
         call.receive(cache.chunks_mut(PAGE).step_by(3))?;
@@ -126,7 +126,7 @@ fn main() -> AnyResult<()> {
         Ok(command.env("DIST_TOKEN", token.expose()).env("DIST_JOB_ID", "kv").spawn()?)
     };
     let mut servers = [start(0)?, start(1)?];
-    let builder = Rpc::builder(Role::Client, 0, ROLES).group("prefill").dynamic();
+    let builder = Rpc::builder(Role::Client, 0, ROLES).group("prefill").restartable_master();
     let rpc =
         builder.credentials(Credentials::new("kv", Some(token.clone()))).connect(HOST, port)?;
 
