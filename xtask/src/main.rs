@@ -3,6 +3,7 @@
 mod bench;
 mod chaos;
 mod gpu_check;
+mod nodes;
 
 use std::process::ExitCode;
 
@@ -23,11 +24,13 @@ struct Cli {
 enum Command {
     Bench(bench::Args),
     BenchEndpoint(bench::endpoint::Args),
+    BenchRecovery(nodes::recovery::Args),
     BenchRpc(bench::rpc::Args),
     BenchStartup(bench::startup::Args),
     BenchSteps(bench::steps::Args),
     BenchStore(bench::store::Args),
     Chaos(chaos::Args),
+    ChaosNodes(nodes::chaos::Args),
     GpuCheck(gpu_check::Args),
 }
 
@@ -35,11 +38,13 @@ fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
         Command::BenchEndpoint(args) => bench::endpoint::run(args),
+        Command::BenchRecovery(args) => nodes::recovery::run(args),
         Command::BenchRpc(args) => bench::rpc::run(args),
         Command::BenchStartup(args) => bench::startup::run(args),
         Command::BenchSteps(args) => bench::steps::run(args),
         Command::BenchStore(args) => bench::store::run(args),
         Command::Chaos(args) => chaos::run(args),
+        Command::ChaosNodes(args) => nodes::chaos::run(args),
         Command::GpuCheck(args) => gpu_check::run(args),
     }
 }

@@ -296,13 +296,17 @@ impl<'a> RollCall<'a> {
         let mut current = Some(opening.to_vec());
         loop {
             // What `current` shows happened before these reads, so they miss no last word.
-            if let Some(answer) = self.wait_briefly(&key)? {
+            let answer = self.wait_briefly(&key);
+            if let Ok(Some(answer)) = answer {
                 self.store.delete(&key)?;
                 return Ok(Some((session, answer)));
             }
-            if let Some(failure) = self.store.try_get(&failure_key(&session))? {
+            // What the watch shows may only follow from this.
+            let failure = self.store.try_get(&failure_key(&session));
+            if let Ok(Some(failure)) = failure {
                 return Err(decode(&failure)?);
             }
+            answer.and(failure)?;
             match (current, &objection) {
                 (Some(newer), _) if newer != opening => return Ok(None),
                 (None, Some(objection)) => return Err(objection.clone()),

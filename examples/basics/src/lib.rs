@@ -7,6 +7,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../../../docs/collectives.md")]
     struct Collectives;
+    #[doc = include_str!("../../../docs/elastic.md")]
+    struct Elastic;
     #[doc = include_str!("../../../docs/launching.md")]
     struct Launching;
     #[doc = include_str!("../../../docs/steps.md")]

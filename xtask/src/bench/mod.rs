@@ -73,7 +73,7 @@ fn ratio(ours: &[f64], theirs: &[f64]) -> f64 {
 }
 
 /// `samples` is not empty.
-fn median(samples: &[f64]) -> f64 {
+pub(crate) fn median(samples: &[f64]) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0

@@ -8,6 +8,7 @@ mod verdict;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Mutex;
@@ -20,6 +21,7 @@ use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, kill_process_group, waitpgid,
 };
 
+pub(crate) use self::plan::Random;
 use self::plan::{Fault, Plan};
 use crate::Outcome;
 
@@ -63,15 +65,8 @@ pub(crate) fn run(args: Args) -> Outcome {
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (started, descriptors) = (Instant::now(), open_descriptors()?);
-    let seeds = Mutex::new(args.seed..args.seed.saturating_add(args.runs));
-    let work = || {
-        let seeds = std::iter::from_fn(|| seeds.lock().ok()?.next());
-        seeds.map(|seed| run_and_tell(seed, args.verbose)).collect::<Vec<_>>()
-    };
-    let results: Vec<_> = thread::scope(|threads| {
-        let workers: Vec<_> = (0..args.jobs).map(|_| threads.spawn(work)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().expect("a worker panicked")).collect()
-    });
+    let seeds = args.seed..args.seed.saturating_add(args.runs);
+    let results = in_parallel(seeds, args.jobs, |seed| run_and_tell(seed, args.verbose));
     if rustix::process::wait(WaitOptions::NOHANG).is_ok() {
         return Err("a process was left over".into());
     }
@@ -84,6 +79,20 @@ pub(crate) fn run(args: Args) -> Outcome {
     let failed = results.iter().filter(|(_, passed)| !passed).count();
     println!("chaos: {} passed, {failed} failed", results.len() - failed);
     Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// The results of `run` for all `seeds`, `jobs` at a time, in any order.
+pub(crate) fn in_parallel<T: Send>(
+    seeds: Range<u64>,
+    jobs: u8,
+    run: impl Fn(u64) -> T + Sync,
+) -> Vec<T> {
+    let seeds = Mutex::new(seeds);
+    let work = || Vec::from_iter(std::iter::from_fn(|| seeds.lock().ok()?.next()).map(&run));
+    thread::scope(|threads| {
+        let workers: Vec<_> = (0..jobs).map(|_| threads.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("a worker panicked")).collect()
+    })
 }
 
 fn open_descriptors() -> io::Result<usize> {

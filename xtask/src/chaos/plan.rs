@@ -12,10 +12,10 @@ const STEPS: usize = 18;
 const EAGER_BYTES: usize = 1 << 20;
 
 /// SplitMix64.
-struct Random(u64);
+pub(crate) struct Random(pub(crate) u64);
 
 impl Random {
-    fn below(&mut self, bound: usize) -> usize {
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -27,7 +27,7 @@ impl Random {
     }
 
     /// Below `2^bits`, with each magnitude as likely as the next.
-    fn magnitude(&mut self, bits: usize) -> usize {
+    pub(crate) fn magnitude(&mut self, bits: usize) -> usize {
         let bound = 2 << self.below(bits);
         self.below(bound)
     }

@@ -23,10 +23,13 @@ pub(super) struct Quorum {
     pub(super) awaited: Vec<usize>,
     /// All that are not kept, but for those that left of their own accord.
     pub(super) left_out: Vec<usize>,
+    /// Those of them that are not known to have ended.
+    pub(super) absent: Vec<usize>,
     pub(super) needed: usize,
     /// How many are not known to have ended.
     living: usize,
     has_member: bool,
+    pub(super) has_newcomer: bool,
     pub(super) of_one_group: bool,
     pub(super) admits: bool,
 }
@@ -59,9 +62,13 @@ impl Quorum {
             kept: ranks(&|rank| reports[rank].is_some()),
             awaited: ranks(&|rank| !has_reported[rank] && absences[rank].is_none()),
             left_out: ranks(&|it| reports[it].is_none() && absences[it] != Some(Absence::Left)),
+            absent: ranks(&|it| {
+                reports[it].is_none() && absences[it] <= Some(Absence::Unreachable)
+            }),
             needed: needed.unwrap_or(1).max(1),
             living,
             has_member: kept().any(|it| !it.is_new),
+            has_newcomer: kept().any(|it| it.is_new),
             of_one_group: kept().all(|it| it.is_first_try && !it.terms.admits),
             admits: kept().all(|it| it.terms.admits),
         }

@@ -158,14 +158,14 @@ impl Regrouping<'_> {
         is_first_try: bool,
     ) -> Vec<(usize, Absence)> {
         let lost = cause.filter(|it| it.kind() == ErrorKind::PeerLost).and_then(Error::peer);
-        let known = self.old.and_then(|old| {
+        let known = self.old.map(|old| {
             let ranks = missing.iter().take(MOST_SOUGHT).filter_map(|&rank| old.rank_of(rank));
             let left = Vec::from_iter(ranks.filter(|&it| old.engine.host.departure(it).is_some()));
             let Some(known) = old.engine.host.absences() else {
                 let left = left.into_iter().map(|rank| (old.members()[rank], Absence::Left));
-                return Some(Vec::from_iter(left.chain(lost.map(|it| (it, Absence::Died)))));
+                return Vec::from_iter(left.chain(lost.map(|it| (it, Absence::Died))));
             };
-            Some(known.into_iter().map(|(rank, how)| (old.members()[rank], how)).collect())
+            known.into_iter().map(|(rank, how)| (old.members()[rank], how)).collect()
         });
         let mut known = known.unwrap_or_default();
         if !is_first_try {
@@ -241,8 +241,7 @@ impl Regrouping<'_> {
         use ErrorKind::{Aborted, PeerLost, Timeout};
         let is_loss = matches!(error.kind(), PeerLost | Timeout | Aborted);
         // Whatever is wrong with a newcomer, such as its settings, must not end the job.
-        self.old.is_some() && !survivors.change.admitted.is_empty()
-            || is_loss && error.peer() != Some(self.me)
+        self.old.is_some() && survivors.has_newcomer || is_loss && error.peer() != Some(self.me)
     }
 
     fn connect(&self, lineage: &Lineage, survivors: &Survivors, rank: usize) -> Result<Group> {

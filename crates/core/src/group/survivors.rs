@@ -32,6 +32,8 @@ pub(super) struct Survivors {
     pub(super) members: Vec<usize>,
     /// Whether all shrink straight from one group, which a backend may then reuse.
     pub(super) of_one_group: bool,
+    /// Whether any has never been in a group.
+    pub(super) has_newcomer: bool,
     pub(super) change: Change,
     /// How many entries of the log of arrivals have been dealt with.
     pub(super) arrivals: usize,
@@ -42,6 +44,7 @@ struct List {
     /// Indices into the round's candidates.
     kept: Vec<RangeInclusive<usize>>,
     of_one_group: bool,
+    has_newcomer: bool,
     change: Change,
     arrivals: usize,
 }
@@ -78,11 +81,12 @@ impl Round<'_> {
     ) -> Result<Survivors> {
         let report = Report { terms, is_first_try, is_new, absences: self.known(&[]) };
         self.keys.set(&self.me.to_string(), &encode(&report)?)?;
-        let List { kept, of_one_group, change, arrivals } = decode(&self.await_list()?)?;
+        let List { kept, of_one_group, has_newcomer, change, arrivals } =
+            decode(&self.await_list()?)?;
         self.keys.delete(&self.me.to_string())?;
         let kept = kept.into_iter().filter_map(|ranks| self.candidates.get(ranks)).flatten();
         let members = kept.chain(&change.admitted).copied().collect();
-        Ok(Survivors { members, of_one_group, change, arrivals })
+        Ok(Survivors { members, of_one_group, has_newcomer, change, arrivals })
     }
 
     fn globals(&self, indices: &[usize]) -> Vec<usize> {
@@ -171,6 +175,7 @@ impl Round<'_> {
         let list = List {
             kept: runs.map(|run| run[0]..=run[run.len() - 1]).collect(),
             of_one_group: quorum.of_one_group,
+            has_newcomer: quorum.has_newcomer || !admitted.is_empty(),
             change: Change { admitted, left_out: self.globals(&quorum.left_out) },
             arrivals,
         };
@@ -178,9 +183,9 @@ impl Round<'_> {
     }
 
     fn too_few(&self, quorum: &Quorum) -> Error {
-        let Quorum { kept, needed, left_out, .. } = quorum;
+        let Quorum { kept, needed, absent, .. } = quorum;
         let (count, kept) = (kept.len(), name_ranks(self.globals(kept)));
-        let Some(&first) = left_out.first().filter(|_| !quorum.is_hopeless()) else {
+        let Some(&first) = absent.first().filter(|_| !quorum.is_hopeless()) else {
             let message = match count >= *needed {
                 true => format!("no member is left to admit the newcomers, {kept}"),
                 false => format!("the new group needs {needed} ranks, but fewer are left"),
@@ -190,7 +195,7 @@ impl Round<'_> {
         let message = format!(
             "{} did not join the new group within {:?}, and it needs {needed} ranks but has only \
              {kept}\n  call again to wait longer, or ask for fewer with `shrink_to`",
-            name_ranks(self.globals(left_out)),
+            name_ranks(self.globals(absent)),
             self.wait
         );
         Error::new(ErrorKind::Timeout, message).with_peer(self.candidates[first])

@@ -10,7 +10,9 @@ use dist_core::{Error, Result};
 use super::receiver::Wait;
 use super::ticket::Replies;
 
-pub(super) struct Collector(Option<(mpsc::Sender<Arc<Mutex<Replies>>>, JoinHandle<()>)>);
+type Requests = mpsc::Sender<Arc<Mutex<Replies>>>;
+
+pub(super) struct Collector(Option<(Requests, JoinHandle<()>)>);
 
 impl Collector {
     pub(super) fn start() -> Result<Self> {

@@ -4,11 +4,12 @@
 mod machine;
 
 use std::path::Path;
+use std::time::Duration;
 
 use dist_nccl::cudarc::driver::CudaContext;
 use dist_nccl::output;
 use dist_runtime::topology::{Axis, Sizes};
-use dist_runtime::{Device, DeviceKind, Engine, EngineConfig, Init, ReduceOp, Result};
+use dist_runtime::{Device, DeviceKind, Engine, EngineConfig, Environment, Init, ReduceOp, Result};
 use dist_test::Ranks;
 
 use crate::assert_says;
@@ -128,6 +129,46 @@ fn a_rank_keeps_its_gpu_in_a_joint_world() {
             joint.barrier()?;
         }
         assert_eq!(init.backend("cpu").connect_jobs(own, &at, "secret")?.device(), Device::Host);
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_keep_their_gpus_when_an_engine_grows_and_shrinks() {
+    three_ranks("elastic", "r570").run_bare(|rank| {
+        let (mut variables, wait) = (Environment::current(), Duration::from_secs(60));
+        let [host, port] = ["MASTER_ADDR", "MASTER_PORT"].map(|it| std::env::var(it).unwrap());
+        variables.extend([("DIST_LAUNCHER_STORE", format!("{host}:{port}"))]);
+        variables.extend([("DIST_LAUNCHER_KEYS", "keys")]);
+        match rank {
+            2 => variables.extend([("DIST_NEWCOMER", "1")]),
+            _ => variables.extend([("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2")]),
+        }
+        let config = |size| {
+            let mut config = EngineConfig::new(Sizes::default().attn_tp(size));
+            config.device = DeviceKind::Cuda;
+            config
+        };
+        let stream = CudaContext::new(rank)?.new_stream()?;
+        let sum = |engine: &Engine| -> Result<Vec<u32>, Box<dyn std::error::Error>> {
+            assert_eq!(engine.device(), Device::Cuda(rank as u32));
+            let mut on_gpu = stream.clone_htod(&[10_u32.pow(rank as u32)])?;
+            engine.world().all_reduce(&mut output(&mut on_gpu, &stream)?, ReduceOp::Sum)?;
+            dist_nccl::wait(engine.world(), &stream)?;
+            Ok(stream.clone_dtoh(&on_gpu)?)
+        };
+        let init = Init::new().environment(variables);
+        let mut engine = Engine::start_with(&config(2.max(rank + 1)), init)?;
+        if rank < 2 {
+            while !engine.world().has_newcomers()? {}
+            engine = engine.reform(&engine.world().grow(wait)?, &config(3))?;
+        }
+        assert_eq!(sum(&engine)?, [111]);
+        let last = engine.world().barrier();
+        if rank > 0 {
+            last.and(engine.world().barrier()).unwrap_err();
+            assert_eq!(sum(&engine.reform(&engine.world().shrink(wait)?, &config(2))?)?, [110]);
+        }
         Ok(())
     });
 }

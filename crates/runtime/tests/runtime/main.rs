@@ -7,6 +7,8 @@ mod engine;
 #[cfg(feature = "nccl")]
 mod engine_on_gpus;
 #[cfg(feature = "cpu")]
+mod growing;
+#[cfg(feature = "cpu")]
 mod hosted_store;
 #[cfg(feature = "cpu")]
 mod joint;
