@@ -13,6 +13,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-env", &["dist-core"]),
     ("dist-net", &["dist-core"]),
     ("dist-store", &["dist-core", "dist-net"]),
+    ("dist-etcd", &["dist-core", "dist-env", "dist-net", "dist-store"]),
     ("dist-plugin", &["dist-core"]),
     ("dist-cpu", &["dist-core", "dist-net"]),
     ("dist-nccl", &["dist-core"]),
@@ -85,7 +86,7 @@ fn sockets_and_async_runtimes_stay_where_they_belong() {
                 "{name} uses {dependency}"
             );
             assert!(
-                name == "dist-examples" || dependency != "tokio",
+                ["dist-examples", "dist-etcd"].contains(&name) || dependency != "tokio",
                 "{name} uses an async runtime"
             );
         }
@@ -98,7 +99,8 @@ fn the_default_build_needs_no_system_library_and_no_candle() {
     let defaults = metadata["workspace_default_members"].as_array().unwrap();
     // The stand-in is built as a dependency of the tests that load it.
     for (name, package) in packages(&metadata).filter(|(name, _)| *name != "dist-nccl-stand-in") {
-        let is_left_out = ["dist-mpi", "dist-mpi-plugin", "dist-candle"].contains(&name);
+        let is_left_out =
+            ["dist-etcd", "dist-mpi", "dist-mpi-plugin", "dist-candle"].contains(&name);
         assert_eq!(defaults.contains(&package["id"]), !is_left_out, "{name}");
     }
     assert!(!include_str!("../../Cargo.lock").contains("candle"));

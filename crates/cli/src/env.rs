@@ -95,6 +95,9 @@ fn describe(rendezvous: &Rendezvous) -> String {
         Rendezvous::Tcp(at, StoreHost::Torch) => format!("tcp://{at}, served by PyTorch"),
         Rendezvous::Tcp(at, _) => format!("tcp://{at}, served by distctl"),
         Rendezvous::File(path) => format!("file://{}", path.display()),
+        Rendezvous::Etcd(members) => {
+            format!("etcd://{}", Vec::from_iter(members.iter().map(ToString::to_string)).join(","))
+        }
         Rendezvous::ThisNode => "on this node; no address is needed".into(),
         _ => "over MPI; in a build without the mpi feature, set MASTER_ADDR".into(),
     }

@@ -72,6 +72,8 @@ pub enum Rendezvous {
     Tcp(Endpoint, StoreHost),
     /// Through a file that all ranks can reach.
     File(PathBuf),
+    /// Through the etcd cluster that has these members.
+    Etcd(Vec<Endpoint>),
     /// All ranks are children of one `mpirun` on this node, which gave no address.
     ThisNode,
     /// The ranks are spread over nodes by `mpirun`, which gave no address: only MPI can tell one.
@@ -107,18 +109,33 @@ impl Rendezvous {
     #[doc(hidden)]
     pub fn launcher_keys(env: &Environment, settings: &Settings, me: &Identity) -> Option<String> {
         let (keys, store) = (env.get("DIST_LAUNCHER_KEYS")?, env.get("DIST_LAUNCHER_STORE")?);
-        let meets_at = match Self::from_url(settings.get("init_method").unwrap_or("env://")).ok()? {
-            None => master(env, me).ok()?.to_string(),
-            Some(Self::Tcp(endpoint, _)) => endpoint.to_string(),
-            Some(_) => return None,
-        };
-        (me.launcher == Some(Launcher::Torchrun) && meets_at == store).then(|| keys.to_owned())
+        let is_its_store =
+            match Self::from_url(settings.get("init_method").unwrap_or("env://")).ok()? {
+                None => master(env, me).ok()?.to_string() == store,
+                Some(Self::Tcp(endpoint, _)) => endpoint.to_string() == store,
+                Some(etcd @ Self::Etcd(_)) => Self::from_url(store) == Ok(Some(etcd)),
+                Some(_) => false,
+            };
+        (me.launcher == Some(Launcher::Torchrun) && is_its_store).then(|| keys.to_owned())
+    }
+
+    /// The members in `etcd://HOST:PORT,HOST:PORT`. A port that is left out is 2379.
+    pub fn etcd_members(url: &str) -> Result<Vec<Endpoint>> {
+        match Self::from_url(url)? {
+            Some(Self::Etcd(members)) => Ok(members),
+            _ => Err(config_error(format!("{url:?} names no etcd; write etcd://HOST:PORT,..."))),
+        }
     }
 
     /// Reads an init method. `None` is `env://`.
     pub(crate) fn from_url(url: &str) -> Result<Option<Self>> {
         let bad = |why: &str| config_error(format!("{url:?} {why}"));
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
+        if rest.contains('@') && !scheme.eq_ignore_ascii_case("file") {
+            // Not quoted, since it may hold a password.
+            let message = "(hidden) has a login; give etcd's as etcd.user and etcd.password";
+            return Err(config_error(message));
+        }
         if rest.contains('?') {
             return Err(bad("has a query; give the rank and the world size separately"));
         }
@@ -130,7 +147,16 @@ impl Rendezvous {
             },
             "file" if rest.starts_with('/') => Ok(Some(Self::File(rest.into()))),
             "file" => Err(bad("needs an absolute path, as in file:///shared/job1")),
-            _ => Err(bad("is no init method; write env://, tcp://HOST:PORT or file:///PATH")),
+            "etcd" => {
+                let members = rest.trim_end_matches('/').split(',');
+                let members = members.map(|member| match Endpoint::parse(member, Some(2379))? {
+                    Endpoint { port: 0, .. } => Err(bad("has port 0; give etcd's client port")),
+                    member => Ok(member),
+                });
+                Ok(Some(Self::Etcd(members.collect::<Result<_>>()?)))
+            }
+            _ => Err(bad("is no init method; write env://, tcp://HOST:PORT, file:///PATH or \
+                 etcd://HOST:PORT,...")),
         }
     }
 }

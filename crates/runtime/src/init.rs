@@ -67,7 +67,8 @@ impl Init {
         Self { world_size: Some(world_size), ..self }
     }
 
-    /// Where ranks meet: `env://` (the default), `tcp://HOST:PORT` or `file:///PATH`.
+    /// Where ranks meet: `env://` (the default), `tcp://HOST:PORT`, `file:///PATH` or, with the
+    /// feature `etcd`, `etcd://HOST:PORT,...`.
     pub fn method(self, url: &str) -> Self {
         self.set("init_method", url)
     }

@@ -18,6 +18,7 @@
 //! |---|---|
 //! | `cpu` (default) | the backend for shared memory and TCP |
 //! | `nccl` | the backend for NVIDIA GPUs, which loads NCCL at run time |
+//! | `etcd` | meeting through `etcd://`; building it takes `protoc` |
 //! | `mpi` | the MPI backend and meeting over MPI; it links an MPI |
 //! | `plugin` | backends from shared libraries |
 //! | `hwloc` | pinning by hwloc's view of the machine instead of sysfs |

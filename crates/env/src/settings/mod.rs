@@ -30,7 +30,7 @@ pub struct Settings(Layer);
 pub struct Setting<'a> {
     /// The key, as in `dist.toml`.
     pub key: &'static str,
-    /// The value, if there is one. The token's reads `(hidden)`.
+    /// The value, if there is one. A secret's reads `(hidden)`.
     pub value: Option<&'a str>,
     /// `default`, the file's path, the variable's name, or `code`.
     pub origin: &'a str,
@@ -65,7 +65,7 @@ impl Settings {
         layers::insert(&mut self.0, key, value, "code")
     }
 
-    /// The value of `key`, if it has one. The token comes from [`token`](Self::token) alone.
+    /// The value of `key`, if it has one. The token and etcd's password are never given here.
     pub fn get(&self, key: &str) -> Option<&str> {
         let shown = SETTINGS.iter().any(|&(known, kind, _)| known == key && kind != Kind::Secret);
         self.0.get(key).filter(|_| shown).map(|entry| entry.value.as_str())
@@ -99,7 +99,12 @@ impl Settings {
         self.0.get("token").map(|entry| Token::new(&entry.value))
     }
 
-    /// Every value but the token, as backends receive them.
+    /// The `etcd.password` setting.
+    pub fn etcd_password(&self) -> Option<&str> {
+        self.0.get("etcd.password").map(|entry| entry.value.as_str())
+    }
+
+    /// Every value but the secrets, as backends receive them.
     pub fn params(&self) -> BTreeMap<String, String> {
         self.0.keys().filter_map(|key| Some((key.clone(), self.get(key)?.to_owned()))).collect()
     }

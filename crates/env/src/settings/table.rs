@@ -9,7 +9,7 @@ use crate::{Rendezvous, config_error, parse_duration, parse_size};
 const LAUNCHERS: &[&str] = &["auto", "none", "torchrun", "openmpi", "mpich", "mpi", "slurm"];
 
 /// Key, kind and default. Key `a.b` is `b` in table `[a]` of the file, and variable `DIST_A_B`.
-/// Every setting but the token reaches backends in `GroupOptions::params`.
+/// Every setting but the secrets reaches backends in `GroupOptions::params`.
 pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("advertise_addr", Text, None),
     ("backend", Name, Some("cpu")),
@@ -25,6 +25,11 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("cpu.zero_copy_bytes", Size, None),
     ("deterministic", Switch, Some("false")),
     ("encrypt", Switch, Some("true")),
+    ("etcd.ca_cert", Text, None),
+    ("etcd.cert", Text, None),
+    ("etcd.key", Text, None),
+    ("etcd.password", Secret, None),
+    ("etcd.user", Text, None),
     ("flight_dir", Text, None),
     ("host_name", Text, None),
     ("init_method", InitMethod, Some("env://")),

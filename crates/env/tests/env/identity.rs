@@ -148,6 +148,26 @@ fn torchruns_agent_serves_only_the_address_it_exported() {
     assert_refused(by("file://job"), &["absolute"]);
 }
 
+#[test]
+fn an_etcd_is_a_list_of_members() {
+    let by = |url| rendezvous(&format!("RANK=0 WORLD_SIZE=2 DIST_INIT_METHOD={url}"));
+    let members = [("a", 1), ("::1", 2), ("b", 2379)];
+    let members = members.map(|(host, port)| Endpoint { host: host.into(), port });
+    assert_eq!(by("ETCD://a:1,[::1]:2,b/"), Ok(Rendezvous::Etcd(members.into())));
+    for url in ["etcd://", "etcd://a:1,"] {
+        assert_refused(by(url), &["HOST:PORT"]);
+    }
+    assert_refused(by("etcd://a:0"), &["port 0"]);
+
+    // A lone rank meets at its launcher's store alone, so that others can join it later.
+    let lone = |store| {
+        let launcher = format!("DIST_LAUNCHER_KEYS=keys DIST_LAUNCHER_STORE={store}");
+        rendezvous(&format!("RANK=0 WORLD_SIZE=1 DIST_INIT_METHOD=etcd://a {launcher}"))
+    };
+    assert_eq!(lone("etcd://a:2379"), by("etcd://a"));
+    assert_eq!([lone("etcd://b"), lone("a:2379")], [Ok(Rendezvous::Alone), Ok(Rendezvous::Alone)]);
+}
+
 proptest! {
     #![proptest_config(seeded())]
 

@@ -75,8 +75,9 @@ fn bad_values_and_files_name_the_cause() {
 }
 
 #[test]
-fn the_token_is_never_shown() {
-    let settings = load("token = 's3cret'", "").unwrap();
+fn secrets_are_never_shown() {
+    let settings = load("token = 's3cret'", "DIST_ETCD_PASSWORD=s3cret").unwrap();
+    assert_eq!(settings.etcd_password(), Some("s3cret"));
     let rows: Vec<_> = settings.iter().collect();
     let mut shown = format!("{settings:?} {rows:?} {:?}", settings.params());
     shown += &format!("{:?} {:?}", settings.get("token"), env("DIST_TOKEN=s3cret"));
@@ -84,6 +85,7 @@ fn the_token_is_never_shown() {
     {
         shown += &load(file, words).unwrap_err().to_string();
     }
+    shown += &load("", "DIST_INIT_METHOD=etcd://me:s3cret@host").unwrap_err().to_string();
     assert!(!shown.contains("s3cret"), "{shown}");
 }
 

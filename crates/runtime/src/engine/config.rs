@@ -39,7 +39,7 @@ pub struct EngineConfig {
     pub mapping: Sizes,
     /// Such as `cpu`, `mpi` or `cpu:gloo,cuda:nccl`. A CPU engine uses only the `cpu:` part.
     pub backend: Option<String>,
-    /// Where ranks meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
+    /// Where ranks meet: `env://`, `tcp://HOST:PORT`, `file:///PATH` or `etcd://HOST:PORT,...`.
     pub init_method: Option<String>,
     /// How long start-up, and then each call, may wait. In a file: seconds, or text such as `5m`.
     #[serde(with = "seconds")]

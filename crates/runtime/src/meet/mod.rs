@@ -3,6 +3,8 @@
 mod address;
 mod attendance;
 mod claims;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod exit;
 mod hosted;
 mod layout;
@@ -130,6 +132,18 @@ pub(crate) fn join(
         Some(Rendezvous::File(path)) => {
             meeting.through(Arc::new(FileStore::join(path, settings.timeout())?))
         }
+        #[cfg(feature = "etcd")]
+        Some(Rendezvous::Etcd(members)) => {
+            let is_local = members.iter().all(|member| dist_net::means_loopback(&member.host));
+            check_secret(is_local)?;
+            meeting.over_etcd(is_local)
+        }
+        #[cfg(not(feature = "etcd"))]
+        Some(Rendezvous::Etcd(_)) => Err(Error::new(
+            ErrorKind::Unavailable,
+            "this program was built without etcd; turn on the feature `etcd` of dist-runtime, or \
+             of dist-cli for distctl",
+        )),
         Some(Rendezvous::ThisNode) => meeting.on_this_node(),
         Some(_) => meeting.over_mpi(),
     };

@@ -1,13 +1,12 @@
-//! What every store must do.
+//! What every store must do. dist-etcd's tests use this file too.
 
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dist_core::{ErrorKind, MemoryStore, PrefixStore, RollCall, Store};
-use dist_store::{FileStore, limits};
+use dist_core::{ErrorKind, RollCall, Store};
+use dist_store::limits;
 
-use crate::{LONG, SHORT, connect, job, serve};
+use crate::{LONG, SHORT};
 
 /// `a` and `b` are two handles on one empty store.
 pub(crate) fn check(a: &dyn Store, b: &dyn Store) {
@@ -21,8 +20,8 @@ pub(crate) fn check(a: &dyn Store, b: &dyn Store) {
     roll_calls_follow_each_other(a, b);
 }
 
-pub(crate) fn check_limits(store: &dyn Store) {
-    let (key, value) = ("k".repeat(limits::KEY_BYTES), vec![7; limits::VALUE_BYTES]);
+pub(crate) fn check_limits(store: &dyn Store, value_bytes: usize) {
+    let (key, value) = ("k".repeat(limits::KEY_BYTES), vec![7; value_bytes]);
     store.set(&key, &value).unwrap();
     for refused in
         [store.set(&format!("{key}k"), b""), store.set(&key, &[&value[..], b"+"].concat())]
@@ -34,6 +33,21 @@ pub(crate) fn check_limits(store: &dyn Store) {
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::LimitExceeded);
     // More than one reply holds.
     assert!(store.multi_get(&vec![key; 5]).unwrap() == vec![value; 5]);
+}
+
+pub(crate) fn check_leases(holder: impl Store, other: &dyn Store) {
+    for key in ["seat", "rewritten"] {
+        assert_eq!(holder.lease(key, b"holder").unwrap(), None);
+        for claimant in [&holder, other] {
+            assert_eq!(claimant.lease(key, b"again").unwrap().unwrap(), b"holder");
+        }
+    }
+    other.set("rewritten", b"other").unwrap();
+    holder.set("left behind", b"holder").unwrap();
+    drop(holder);
+    crate::eventually(|| other.lease("seat", b"other").unwrap().is_none());
+    let kept = other.multi_get(&["seat", "rewritten", "left behind"].map(String::from));
+    assert_eq!(kept.unwrap(), [&b"other"[..], b"other", b"holder"]);
 }
 
 fn batches_keep_their_order(a: &dyn Store, b: &dyn Store) {
@@ -153,36 +167,4 @@ fn roll_calls_follow_each_other(a: &dyn Store, b: &dyn Store) {
             });
         }
     });
-}
-
-#[test]
-fn memory_store() {
-    let store = MemoryStore::new();
-    check(&store, &store);
-}
-
-#[test]
-fn prefix_store() {
-    let inner = Arc::new(MemoryStore::new());
-    for prefix in ["one", "two"] {
-        check(&PrefixStore::new(prefix, inner.clone()), &PrefixStore::new(prefix, inner.clone()));
-    }
-}
-
-#[test]
-fn tcp_store() {
-    for credentials in [job("", None), job("job", Some("secret"))] {
-        let server = serve(&credentials);
-        let [a, b] = [(); 2].map(|()| connect(server.local_addr().port(), &credentials).unwrap());
-        check(&a, &b);
-        check_limits(&a);
-    }
-}
-
-#[test]
-fn file_store() {
-    let directory = tempfile::tempdir().unwrap();
-    let [a, b] = [(); 2].map(|()| FileStore::join(directory.path().join("store"), LONG).unwrap());
-    check(&a, &b);
-    check_limits(&a);
 }

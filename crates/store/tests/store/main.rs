@@ -1,6 +1,7 @@
 //! The stores against real sockets, files and processes.
 
 mod contract;
+mod each;
 mod file;
 mod fork;
 mod load;

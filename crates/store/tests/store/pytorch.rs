@@ -44,7 +44,7 @@ fn our_client_works_against_its_server() {
         a.hold().unwrap();
         assert_eq!(a.lease("k", b"").unwrap_err().kind(), ErrorKind::Unsupported);
         contract::check(&a, &b);
-        contract::check_limits(&a);
+        contract::check_limits(&a, dist_store::limits::VALUE_BYTES);
         server.kill().and_then(|()| server.wait()).unwrap();
         assert_eq!(a.get("never set", LONG).unwrap_err().kind(), ErrorKind::PeerLost);
     });
