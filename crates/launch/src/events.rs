@@ -7,20 +7,39 @@ use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use dist_core::Result;
+use dist_core::membership::Change;
 use rustix::process::Signal;
 
+use crate::cluster::Share;
 use crate::{signals, start_thread};
 
 pub(crate) enum Event {
     Signal(Signal),
     /// The worker with this process id has ended.
     Exited(u32, Result<ExitStatus>),
-    /// This attempt is over, by another node's doing.
-    Stop(usize),
+    /// It is time to start this node's workers.
+    Begin(Share),
+    /// Of the attempt with this number.
+    News(usize, News),
+    /// This launcher's part in the job has ended.
+    Over,
     /// A worker's output has nowhere left to go.
     OutputLost,
     /// The task of [`Events::unless_signalled`] on this thread has finished.
     Done(ThreadId),
+}
+
+pub(crate) enum News {
+    /// The attempt is over.
+    Stop,
+    Changed(Change),
+    /// Start this newcomer.
+    Replace {
+        local_rank: usize,
+        rank: usize,
+    },
+    /// Every change from before this rank's exit has been told.
+    Looked(usize),
 }
 
 pub(crate) struct Events {
@@ -44,6 +63,18 @@ impl Events {
         }
     }
 
+    /// The next event while there are no workers, or a signal that ends jobs.
+    pub(crate) fn next_while_idle(&self) -> Result<Event, Signal> {
+        loop {
+            match self.next(None) {
+                Some(Event::Signal(signal)) if signals::ends_job(signal) => return Err(signal),
+                Some(Event::Signal(Signal::TSTP)) => signals::suspend_self(),
+                Some(event) => return Ok(event),
+                None => {}
+            }
+        }
+    }
+
     /// Runs `task` while there are no workers. A signal that ends jobs abandons it.
     pub(crate) fn unless_signalled<T: Send + 'static>(
         &self,
@@ -61,10 +92,9 @@ impl Events {
             task()
         })?;
         loop {
-            match self.next(None) {
-                Some(Event::Signal(signal)) if signals::ends_job(signal) => return Ok(Err(signal)),
-                Some(Event::Signal(Signal::TSTP)) => signals::suspend_self(),
-                Some(Event::Done(id)) if id == thread.thread().id() => {
+            match self.next_while_idle() {
+                Err(signal) => return Ok(Err(signal)),
+                Ok(Event::Done(id)) if id == thread.thread().id() => {
                     return thread.join().unwrap_or_else(|p| std::panic::resume_unwind(p)).map(Ok);
                 }
                 _ => {}

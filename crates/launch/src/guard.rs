@@ -94,6 +94,13 @@ impl Guard {
         }
     }
 
+    /// Kills the process group of the leader with this id. The rest of its tree ends with all.
+    pub(crate) fn kill_group(&self, id: u32) {
+        if let Some(leader) = self.leaders.iter().find(|leader| leader.id() == id) {
+            let _ = kill_process_group(Pid::from_child(leader), Signal::KILL);
+        }
+    }
+
     /// Kills every tree now. The leaders can still be waited for.
     pub(crate) fn kill(&mut self) {
         self.tell("");

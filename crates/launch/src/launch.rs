@@ -11,8 +11,8 @@ use rustix::process::Signal;
 
 use crate::attempt::Attempt;
 use crate::caller::{Beside, Caller};
-use crate::cluster::{Cluster, Joining};
-use crate::events::Events;
+use crate::cluster::{Cluster, Joining, Over, Report};
+use crate::events::{Event, Events};
 use crate::signals::Catcher;
 use crate::{Nodes, Outcome, Output, config_error, host_name};
 
@@ -32,7 +32,10 @@ pub struct Launch {
     /// How many times a failed job is started again. It must be the same on every node.
     pub max_restarts: usize,
     /// How many ranks of this node may fail without ending the job, for programs that regroup.
+    /// If this launcher is lost, all its ranks count.
     pub max_failures: usize,
+    /// Start a newcomer with the same local rank after each of those failures.
+    pub replace: bool,
     /// How long stopped ranks get between TERM and KILL. Default: 10 s.
     #[doc(alias = "shutdown_timeout")]
     pub grace: Duration,
@@ -58,6 +61,7 @@ impl Launch {
             nodes: Nodes::default(),
             max_restarts: 0,
             max_failures: 0,
+            replace: false,
             grace: Duration::from_secs(10),
             output: Output::default(),
             route_stdin: true,
@@ -67,7 +71,8 @@ impl Launch {
         }
     }
 
-    /// Runs the job to its end, starting `command(local_rank)` for each rank of each attempt.
+    /// Runs the job to its end, starting `command(local_rank)` for each rank of each attempt,
+    /// and for each replacement.
     ///
     /// Ranks that fail are an [`Outcome`]; an error means that the launchers could not do their
     /// work. Either way, no process that was started is left.
@@ -104,28 +109,48 @@ impl Launch {
             stopped: self.nproc_per_node,
             ..Outcome::default()
         };
-        let cluster = match events.unless_signalled(|| Cluster::join(joining))? {
-            Ok(cluster) => cluster,
-            Err(signal) => return Ok(abandoned(signal)),
-        };
-        let mut number = 0;
-        let mut outcome = loop {
-            let attempt =
-                Attempt { launch: self, cluster: &cluster, events: &events, number, beside };
-            let pending = cluster.begin(number, &events.sender)?;
-            let here = attempt.run(command);
-            let outcome = match events.unless_signalled(|| pending.settle(here))? {
-                Ok(outcome) => outcome,
+        loop {
+            let joining = joining.clone();
+            let cluster = match events.unless_signalled(|| joining.arrive())? {
+                Ok(arrived) => Cluster::start(arrived, events.sender.clone())?,
                 Err(signal) => return Ok(abandoned(signal)),
             };
-            if !outcome.deserves_restart(self.max_restarts) {
-                break outcome;
-            }
-            number += 1;
-            dist_core::log::warn!("{outcome}\n  restart {number} of {}", self.max_restarts);
-        };
-        cluster.leave();
-        outcome.trouble.take().map_or(Ok(outcome), Err)
+            let mut here = Report::default();
+            let over = loop {
+                if let Some(over) = cluster.over() {
+                    break Ok(over);
+                }
+                match events.next_while_idle() {
+                    Err(signal) => break Err(signal),
+                    Ok(Event::Begin(share)) => {
+                        let (cluster, events, share) = (&cluster, &events, &share);
+                        here =
+                            Attempt { launch: self, cluster, events, share, beside }.run(command);
+                        cluster.report(share.attempt, Box::new(here.clone()));
+                    }
+                    Ok(_) => {}
+                }
+            };
+            cluster.leave();
+            let mut outcome = match over {
+                Err(signal) => abandoned(signal),
+                Ok(Over::Stale) => continue,
+                Ok(Over::Verdict(outcome)) => outcome,
+                Ok(Over::Left) => {
+                    here.outcome.failures.extend(here.unadmitted);
+                    if here.outcome.signal.is_some() && here.outcome.success() {
+                        here.outcome.stopped = self.nproc_per_node;
+                    }
+                    here.outcome
+                }
+                Ok(Over::Failed(error)) => {
+                    let Some(first) = here.outcome.failures.first() else { return Err(error) };
+                    let message = format!("{error}\n  on this node, {first}");
+                    return Err(Error::new(error.kind(), message));
+                }
+            };
+            return outcome.trouble.take().map_or(Ok(outcome), Err);
+        }
     }
 
     fn joining(&self) -> Result<Joining> {
@@ -145,12 +170,13 @@ impl Launch {
         let job = self.nodes.job_id.as_deref().map(str::trim).filter(|id| !id.is_empty());
         let job = job.or(settings.get("job_id")).map(str::to_owned);
         // Launchers on several nodes have no private channel over which to share a fresh secret.
-        let (mut credentials, secret_file) = if position.count == 1 {
+        let (mut credentials, secret_file) = if position.is_alone() {
             let token = settings.token().map_or_else(Token::generate, Ok)?;
             (Credentials::new(job.map_or_else(random_id, Ok)?, Some(token)), None)
         } else {
             let secret = Secret::load(&env, &settings)?;
-            secret.check(dist_net::means_loopback(&position.master.host))?;
+            let mut stores = self.nodes.etcd.iter().chain([&position.master]);
+            secret.check(stores.all(|store| dist_net::means_loopback(&store.host)))?;
             secret.warn_if_absent();
             (
                 secret.credentials(job.as_deref().unwrap_or(DEFAULT_JOB)),
@@ -158,7 +184,9 @@ impl Launch {
             )
         };
         credentials.encrypt = settings.is_on("encrypt");
-        let mut client = ClientOptions::new(credentials.clone(), settings.timeout());
+        let Nodes { join_timeout, last_call_timeout, close_timeout, read_timeout, .. } = self.nodes;
+        let mut client =
+            ClientOptions::new(credentials.clone(), read_timeout.unwrap_or(settings.timeout()));
         client.keepalive = settings.duration("keepalive").unwrap_or(client.keepalive);
         // Joining refuses PyTorch's store, with advice of its own.
         client.allow_remote_pytorch = true;
@@ -173,7 +201,11 @@ impl Launch {
             host: settings.get("host_name").map_or_else(host_name, str::to_owned),
             nproc: self.nproc_per_node,
             max_restarts: self.max_restarts,
+            max_failures: self.max_failures,
             grace: self.grace,
+            join_timeout: join_timeout.unwrap_or(settings.timeout()),
+            last_call: last_call_timeout.unwrap_or(Duration::from_secs(30)),
+            close_timeout: close_timeout.unwrap_or(Duration::from_secs(10)),
         })
     }
 }

@@ -29,6 +29,7 @@ mod outcome;
 mod output;
 mod signals;
 mod tree;
+mod variables;
 
 #[doc(hidden)]
 pub use caller::Caller;

@@ -1,5 +1,7 @@
 //! Which node a launcher is, by its flags and by the scheduler that started it.
 
+use std::time::Duration;
+
 use dist_core::Result;
 use dist_env::{Endpoint, Environment, Identity, Launcher, MAX_WORLD_SIZE, Settings};
 use dist_net::means_loopback;
@@ -15,8 +17,13 @@ const WORKER_VARIABLES: &[&str] =
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Nodes {
-    /// How many there are.
+    /// How many there are or, with `max_nodes`, the fewest.
     pub nnodes: Option<usize>,
+    /// The most nodes of an elastic job, which restarts when one comes.
+    pub max_nodes: Option<usize>,
+    /// This is a new node of a running job, and its ranks are newcomers. The counts and the node
+    /// rank are ignored.
+    pub join: bool,
     /// This node's index.
     pub node_rank: Option<usize>,
     /// Ignore `node_rank`: the node at the master's address is node 0, and the others are numbered
@@ -29,15 +36,41 @@ pub struct Nodes {
     /// An id that is the same on every node, and keeps other jobs out.
     #[doc(alias = "rdzv_id")]
     pub job_id: Option<String>,
+    /// Meet on the etcd with these members, and not at node 0. It needs the feature `etcd`.
+    pub etcd: Vec<Endpoint>,
+    /// With `rank_on_arrival`, whether this is node 0, if its addresses do not tell.
+    pub is_host: Option<bool>,
+    /// How long to wait for enough nodes. Default: the `timeout` setting.
+    pub join_timeout: Option<Duration>,
+    /// How long an elastic job that has enough nodes waits for more. Default: 30 s.
+    pub last_call_timeout: Option<Duration>,
+    /// How long node 0 keeps the store up for the others to learn the outcome. Default: 10 s.
+    pub close_timeout: Option<Duration>,
+    /// How long the store may take to answer. Default: the `timeout` setting.
+    pub read_timeout: Option<Duration>,
 }
 
 /// [`Nodes`], checked and complete.
 #[derive(Clone)]
 pub(crate) struct Position {
-    pub(crate) count: usize,
-    /// `None` until the node arrives.
+    pub(crate) least: usize,
+    pub(crate) most: usize,
+    pub(crate) joins: bool,
+    /// The node rank that it asks for.
     pub(crate) rank: Option<usize>,
+    /// Whether it hosts the store. `None` leaves that to its addresses.
+    pub(crate) hosts: Option<bool>,
+    /// The store or, beside etcd, this launcher's own server once it has one.
     pub(crate) master: Endpoint,
+    /// As an init method.
+    pub(crate) etcd: Option<String>,
+}
+
+impl Position {
+    /// Whether the job can have no other node.
+    pub(crate) fn is_alone(&self) -> bool {
+        self.most == 1 && !self.joins && self.etcd.is_none()
+    }
 }
 
 impl Nodes {
@@ -45,7 +78,8 @@ impl Nodes {
     /// them started this launcher, and from `MASTER_ADDR` and `MASTER_PORT`.
     pub fn with_scheduler(mut self, env: &Environment, settings: &Settings) -> Result<Self> {
         let mut env = env.without(WORKER_VARIABLES);
-        if let Some(task) = scheduled(&env, settings)? {
+        // Whatever started a node that joins knows nothing of the job.
+        if let Some(task) = scheduled(&env, settings)?.filter(|_| !self.join) {
             self.adopt(&task)?;
             if task.nnodes == Some(1) && env.get("MASTER_ADDR").is_none() {
                 env.extend([("MASTER_ADDR", "127.0.0.1")]);
@@ -55,8 +89,9 @@ impl Nodes {
             self.master_port = self.master_port.or(task.master_port);
             return Ok(self);
         }
-        if let Some(index) = env.number("JOB_COMPLETION_INDEX")? {
-            match self.nnodes {
+        let most = self.max_nodes.or(self.nnodes);
+        if let Some(index) = env.number("JOB_COMPLETION_INDEX")?.filter(|_| !self.join) {
+            match most {
                 Some(2..) => self.node_rank = self.node_rank.or(Some(index)),
                 None if self.master_addr.is_some() || env.get("MASTER_ADDR").is_some() => {
                     return Err(config_error(format!(
@@ -68,7 +103,7 @@ impl Nodes {
                 _ => {}
             }
         }
-        if self.nnodes.is_some_and(|count| count > 1) {
+        if self.join || most.is_some_and(|count| count > 1) {
             let exported = Identity::resolve(&env, settings, Some(0), Some(1))?;
             self.master_addr = self.master_addr.or(exported.master_addr);
             self.master_port = self.master_port.or(exported.master_port);
@@ -84,8 +119,9 @@ impl Nodes {
                  --ntasks-per-node=1 to srun, or have srun start the program itself"
             )));
         }
-        if let Some(count) = self.nnodes.filter(|&count| count != tasks && self.node_rank.is_none())
-        {
+        let fits = |&least: &usize| (least..=self.max_nodes.unwrap_or(least)).contains(&tasks);
+        if let Some(count) = self.nnodes.filter(|it| !fits(it) && self.node_rank.is_none()) {
+            let count = self.max_nodes.map_or(count.to_string(), |most| format!("{count}:{most}"));
             return Err(config_error(format!(
                 "--nnodes is {count}, but {tasks} launchers were started; leave --nnodes out, or \
                  pass --standalone to run a separate job on each node"
@@ -100,12 +136,16 @@ impl Nodes {
     }
 
     pub(crate) fn position(&self) -> Result<Position> {
-        let count = self.nnodes.unwrap_or(1);
-        let rank = self.node_rank.filter(|_| !self.rank_on_arrival);
-        if !(1..=MAX_WORLD_SIZE).contains(&count) {
+        let least = self.nnodes.unwrap_or(1);
+        let count = self.max_nodes.unwrap_or(least);
+        let rank = self.node_rank.filter(|_| !self.rank_on_arrival && !self.join);
+        if let Some(wrong) = [least, count].iter().find(|it| !(1..=MAX_WORLD_SIZE).contains(it)) {
             return Err(config_error(format!(
-                "--nnodes is {count}; it must be 1 to {MAX_WORLD_SIZE}"
+                "--nnodes is {wrong}; it must be 1 to {MAX_WORLD_SIZE}"
             )));
+        }
+        if least > count {
+            return Err(config_error(format!("--nnodes is {least}:{count}; write MIN:MAX")));
         }
         if let Some(rank) = rank.filter(|&rank| rank >= count) {
             return Err(config_error(format!(
@@ -114,24 +154,33 @@ impl Nodes {
                 count - 1
             )));
         }
-        if count == 1 {
-            let host = self.master_addr.clone().filter(|host| means_loopback(host));
-            let host = host.unwrap_or_else(|| "127.0.0.1".into());
-            let master = Endpoint { host, port: self.master_port.unwrap_or(0) };
-            return Ok(Position { count, rank: Some(0), master });
+        let hosts = if self.join { Some(false) } else { rank.map(|it| it == 0).or(self.is_host) };
+        let master = Endpoint { host: "127.0.0.1".into(), port: 0 };
+        let position =
+            Position { least, most: count, joins: self.join, rank, hosts, master, etcd: None };
+        if !self.etcd.is_empty() {
+            let members = Vec::from_iter(self.etcd.iter().map(Endpoint::to_string)).join(",");
+            return Ok(Position { etcd: Some(format!("etcd://{members}")), ..position });
         }
-        let missing = |what| config_error(format!("a job on {count} nodes needs {what}"));
+        if position.is_alone() {
+            let host = self.master_addr.clone().filter(|host| means_loopback(host));
+            let host = host.unwrap_or_else(|| position.master.host.clone());
+            let master = Endpoint { host, port: self.master_port.unwrap_or(0) };
+            return Ok(Position { hosts: Some(true), master, ..position });
+        }
+        let who = if self.join { "--join".into() } else { format!("a job on {count} nodes") };
+        let missing = |what| config_error(format!("{who} needs {what}"));
         let host = self.master_addr.clone().ok_or_else(|| {
             missing("node 0's address; pass --master-addr or --rdzv-endpoint, or set MASTER_ADDR")
         })?;
-        if rank.is_none() && !self.rank_on_arrival {
+        if rank.is_none() && !self.rank_on_arrival && !self.join {
             return Err(missing(
                 "--node-rank on each, or --rdzv-endpoint to number them on arrival",
             ));
         }
         match self.master_port.unwrap_or(DEFAULT_PORT) {
             0 => Err(missing("a port that all of them know, not 0")),
-            port => Ok(Position { count, rank, master: Endpoint { host, port } }),
+            port => Ok(Position { master: Endpoint { host, port }, ..position }),
         }
     }
 }

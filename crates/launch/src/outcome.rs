@@ -25,6 +25,7 @@ pub struct Failure {
     /// The last lines of its output.
     pub last_lines: Vec<String>,
     pub(crate) wait_status: i32,
+    pub(crate) is_left_out: bool,
 }
 
 impl Failure {
@@ -50,6 +51,9 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self { rank, host, pid, .. }, code) = (self, self.exit_code());
         write!(f, "rank {rank} ({host}, pid {pid}) ")?;
+        if self.is_left_out {
+            f.write_str("was left out of its group, and ")?;
+        }
         match self.status().signal() {
             Some(signal) => write!(f, "was killed by {} (status {code})", signals::name(signal)),
             None => write!(f, "exited with status {code}"),
@@ -98,13 +102,16 @@ impl Outcome {
         }
     }
 
-    pub(crate) fn deserves_restart(&self, max_restarts: usize) -> bool {
-        !self.failures.is_empty()
-            && self.signal.is_none()
-            && self.trouble.is_none()
-            && self.lost_output.is_none()
-            && !self.reader_left
-            && self.restarts < max_restarts
+    pub(crate) fn troubled(error: Error) -> Self {
+        Self { trouble: Some(error), ..Self::default() }
+    }
+
+    /// Whether it ended in a way that a restart would not mend.
+    pub(crate) fn is_final(&self) -> bool {
+        self.signal.is_some()
+            || self.trouble.is_some()
+            || self.lost_output.is_some()
+            || self.reader_left
     }
 
     /// Adds another node's part, as having happened later.
@@ -165,6 +172,7 @@ mod tests {
             pid: 100 + rank as u32,
             last_lines: vec![line.into()],
             wait_status: 1 << 8,
+            is_left_out: false,
         };
         let failures = last_words.iter().map(failure).collect();
         let mut outcome = Outcome { failures, ..Outcome::default() };

@@ -1,11 +1,11 @@
 //! The workers' output: passed on in whole lines, written to files, and its end remembered.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use dist_core::{Error, Result};
@@ -44,7 +44,8 @@ pub struct Output {
 pub(crate) type Tail = VecDeque<String>;
 
 struct Stream {
-    worker: usize,
+    rank: usize,
+    has_neighbours: bool,
     /// `None` once it has ended.
     pipe: Option<PipeReader>,
     is_stderr: bool,
@@ -62,6 +63,7 @@ pub(crate) struct Relay {
     /// Whether a rank runs in this process. It may hold a stream's lock while it waits for a
     /// worker, so the relay takes none.
     pub(crate) shares_streams: bool,
+    workers: usize,
     streams: Vec<Stream>,
     relayed: Relayed,
     events: Sender<Event>,
@@ -70,28 +72,31 @@ pub(crate) struct Relay {
 /// What became of one attempt's output.
 #[derive(Default)]
 pub(crate) struct Relayed {
-    pub(crate) tails: Vec<Tail>,
+    /// By rank.
+    pub(crate) tails: HashMap<usize, Tail>,
     pub(crate) lost: Option<Error>,
     pub(crate) reader_left: bool,
 }
 
 /// A [`Relay`] at work on its thread.
 pub(crate) struct Relaying {
-    stop: PipeWriter,
+    /// A byte for each addition, and one more to stop.
+    bell: PipeWriter,
+    additions: Sender<Vec<Stream>>,
     thread: JoinHandle<Relayed>,
 }
 
 impl Relay {
     pub(crate) fn new(workers: usize, events: Sender<Event>) -> Self {
-        let relayed = Relayed { tails: vec![Tail::new(); workers], ..Relayed::default() };
-        Self { shares_streams: false, streams: Vec::new(), relayed, events }
+        let (streams, relayed) = Default::default();
+        Self { shares_streams: false, workers, streams, relayed, events }
     }
 
-    /// Takes over the streams of `command`, which will be `worker` here and `rank` in the job.
+    /// Takes over the streams of `command`, which will be `rank`.
     pub(crate) fn attach(
         &mut self,
         command: &mut Command,
-        (worker, rank): (usize, usize),
+        rank: usize,
         output: &Output,
         logs: Option<&Path>,
     ) -> Result<()> {
@@ -110,7 +115,8 @@ impl Relay {
             let log = logs.map(|logs| Log::create(&logs.join(rank.to_string()), name));
             let log = log.transpose().inspect_err(|_| self.remove_empty_logs())?;
             self.streams.push(Stream {
-                worker,
+                rank,
+                has_neighbours: self.workers > 1,
                 pipe: Some(pipe),
                 is_stderr,
                 to_terminal,
@@ -125,20 +131,25 @@ impl Relay {
     }
 
     pub(crate) fn start(self) -> Result<Relaying> {
-        let (stopped, stop) = io::pipe().map_err(|cause| Error::io("make a pipe", cause))?;
-        Ok(Relaying { stop, thread: start_thread("dist-output", move || self.run(&stopped))? })
+        let (rung, bell) = io::pipe().map_err(|cause| Error::io("make a pipe", cause))?;
+        let (additions, added) = mpsc::channel();
+        let thread = start_thread("dist-output", move || self.run(&rung, &added))?;
+        Ok(Relaying { bell, additions, thread })
     }
 
-    fn run(mut self, stopped: &PipeReader) -> Relayed {
+    fn run(mut self, mut rung: &PipeReader, added: &Receiver<Vec<Stream>>) -> Relayed {
         let mut buffer = vec![0; 64 << 10];
         loop {
             let open = self.streams.iter().filter_map(|stream| stream.pipe.as_ref());
             let mut pipes: Vec<_> =
-                open.chain([stopped]).map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
+                open.chain([rung]).map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
             let polled = retry_on_intr(|| poll(&mut pipes, None));
             let mut ready: Vec<_> = pipes.iter().map(|pipe| !pipe.revents().is_empty()).collect();
             if polled.is_err() || ready.pop() == Some(true) {
-                break;
+                let Ok(streams) = added.try_recv() else { break };
+                let _ = rung.read_exact(&mut [0]);
+                self.streams.extend(streams);
+                continue;
             }
             let open = self.streams.iter_mut().filter(|stream| stream.pipe.is_some());
             for (stream, _) in open.zip(ready).filter(|(_, ready)| *ready) {
@@ -172,9 +183,16 @@ impl Relay {
 }
 
 impl Relaying {
+    /// Takes on the streams of a relay that was not started.
+    pub(crate) fn add(&mut self, more: Relay) {
+        if self.additions.send(more.streams).is_ok() {
+            let _ = self.bell.write_all(b"+");
+        }
+    }
+
     /// Passes on what the ended workers left in their pipes.
     pub(crate) fn finish(mut self) -> Relayed {
-        let _ = self.stop.write_all(b".");
+        let _ = self.bell.write_all(b".");
         self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
@@ -212,7 +230,7 @@ impl Stream {
             Some(Ok(waiting @ 1..)) => self.read(&mut vec![0; waiting as usize], relayed),
             _ => Ok(()),
         };
-        let shared = relayed.tails.len() > 1;
+        let shared = self.has_neighbours;
         if !self.unfinished.is_empty() && (shared || self.is_stderr || !self.tag.is_empty()) {
             self.unfinished.push(b'\n');
         }
@@ -221,7 +239,7 @@ impl Stream {
     }
 
     fn pass_on(&mut self, length: usize, relayed: &mut Relayed) -> Result<()> {
-        let tail = &mut relayed.tails[self.worker];
+        let tail = relayed.tails.entry(self.rank).or_default();
         let lines: Vec<_> =
             self.unfinished[..length].split_inclusive(|&byte| byte == b'\n').collect();
         for line in &lines[lines.len().saturating_sub(TAIL_LINES)..] {

@@ -1,5 +1,6 @@
 //! `distctl run`: torchrun's flags, for any program.
 
+mod conf;
 pub(crate) mod gpus;
 mod unsupported;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
+use conf::Conf;
 use dist_affinity::{PciId, Placement};
 use dist_env::{Endpoint, Environment, Settings};
 use dist_launch::{Launch, Nodes};
@@ -20,6 +22,7 @@ use crate::{Outcome, print};
 
 /// torchrun's port for `--rdzv-endpoint`.
 const ENDPOINT_PORT: u16 = 29400;
+const ETCD_PORT: u16 = 2379;
 
 const EXAMPLES: &str = "\
 Flags may also be spelt with underscores, as in --nproc_per_node.
@@ -27,6 +30,7 @@ Flags may also be spelt with underscores, as in --nproc_per_node.
 Examples:
   distctl run -n 4 ./train --steps 100
   distctl run -n gpu --nnodes 2 --node-rank 0 --master-addr node0 ./train
+  distctl run -n gpu --nnodes 2:4 --rdzv-endpoint node0 --max-restarts 3 ./train
   srun --ntasks-per-node=1 distctl run -n gpu --max-restarts 3 python3 train.py";
 
 /// Start this node's ranks of any program, and stop them all if one fails.
@@ -37,9 +41,9 @@ pub(crate) struct Args {
     #[arg(short, long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", value_name = "N")]
     #[arg(default_value = "1", value_parser = parse_nproc)]
     nproc_per_node: Nproc,
-    /// Nodes in the job [default: the scheduler's, or 1]
+    /// Nodes in the job, or MIN:MAX to restart as they come and go [default: the scheduler's, or 1]
     #[arg(long, env = "PET_NNODES", value_name = "K", value_parser = parse_nnodes)]
-    nnodes: Option<usize>,
+    nnodes: Option<(usize, usize)>,
     /// This node's index [default: the scheduler's]
     #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "I", value_parser = number::<usize>)]
     node_rank: Option<usize>,
@@ -52,14 +56,21 @@ pub(crate) struct Args {
     /// Run on this node alone, on a free port, whatever started the launcher
     #[arg(long, env = "PET_STANDALONE", value_parser = BoolishValueParser::new())]
     standalone: bool,
-    /// Meet at one of the nodes, and number the others as they arrive
+    /// Meet at one of the nodes, and number the others as they arrive; or etcd's members
     #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", value_name = "HOST[:PORT]")]
-    #[arg(value_parser = |text: &str| Endpoint::parse(text, Some(ENDPOINT_PORT)))]
-    rdzv_endpoint: Option<Endpoint>,
+    #[arg(value_delimiter = ',', value_parser = parse_endpoint)]
+    rdzv_endpoint: Vec<String>,
+    /// torchrun's timeouts for meeting, and its files for etcd
+    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", value_name = "KEY=VALUE,...")]
+    #[arg(value_parser = Conf::parse)]
+    rdzv_conf: Option<Conf>,
+    /// Add this node to the running job, with its ranks as newcomers
+    #[arg(long, conflicts_with = "standalone")]
+    join: bool,
     /// The job's id, the same on every node
     #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", value_name = "ID")]
     rdzv_id: Option<String>,
-    /// How nodes are numbered: c10d on arrival, static by --node-rank
+    /// How nodes meet: c10d numbers them on arrival, static by --node-rank; etcd needs no node 0
     #[arg(
         long,
         alias = "rdzv_backend",
@@ -67,7 +78,7 @@ pub(crate) struct Args {
         value_name = "KIND",
         ignore_case = true
     )]
-    rdzv_backend: Option<Numbering>,
+    rdzv_backend: Option<Backend>,
     /// Start a failed job again up to this many times
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "R")]
     #[arg(default_value = "0", value_parser = number::<usize>)]
@@ -75,6 +86,9 @@ pub(crate) struct Args {
     /// Let this many ranks of the node fail while the others go on
     #[arg(long, alias = "max_failures", value_name = "N", default_value = "0")]
     max_failures: usize,
+    /// Start a newcomer in place of each of those ranks
+    #[arg(long)]
+    replace: bool,
     /// Time between TERM and KILL when ranks are stopped
     #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "TIME")]
     #[arg(default_value = "10s", value_parser = dist_env::parse_duration)]
@@ -105,8 +119,10 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Numbering {
+enum Backend {
     C10d,
+    #[value(alias = "etcd-v2")]
+    Etcd,
     Static,
 }
 
@@ -132,13 +148,21 @@ fn parse_nproc(text: &str) -> Result<Nproc, &'static str> {
     }
 }
 
-fn parse_nnodes(text: &str) -> Result<usize, &'static str> {
+fn parse_nnodes(text: &str) -> Result<(usize, usize), &'static str> {
     let (least, most) = text.split_once(':').unwrap_or((text, text));
     match (number(least), number(most)) {
-        (Ok(least @ 1..), Ok::<usize, _>(most)) if least == most => Ok(least),
-        (Ok(1..), Ok(_)) => Err("elastic jobs are not supported; give one number"),
-        _ => Err("give a number from 1"),
+        (Ok(least @ 1..), Ok(most)) if least <= most => Ok((least, most)),
+        _ => Err("give a number from 1, or MIN:MAX"),
     }
+}
+
+/// Its default port depends on the backend.
+fn parse_endpoint(text: &str) -> dist_core::Result<String> {
+    Endpoint::parse(text, Some(0)).map(|_| text.to_owned())
+}
+
+fn bad_usage(message: &str) -> ! {
+    clap::Error::raw(ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }
 
 fn parse_host(text: &str) -> Result<String, &'static str> {
@@ -157,16 +181,22 @@ fn parse_tee(text: &str) -> Result<u8, &'static str> {
 
 pub(crate) fn run(args: Args) -> Outcome {
     let env = Environment::current();
-    let settings = Settings::load(&env)?;
+    let mut settings = Settings::load(&env)?;
+    let conf = args.rdzv_conf.clone().unwrap_or_default();
+    conf.settings.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+    if args.replace && args.max_failures == 0 {
+        bad_usage("--replace needs --max-failures, which says how many ranks may be replaced");
+    }
     let gpus = args.gpus(&settings)?;
     let mut launch = Launch::new(args.nproc(gpus.len()));
-    launch.nodes = args.nodes();
+    launch.nodes = args.nodes(conf.nodes.clone())?;
     if !args.standalone {
         launch.nodes = launch.nodes.with_scheduler(&env, &settings)?;
     }
     launch.settings = Some(settings);
     launch.max_restarts = args.max_restarts;
     launch.max_failures = args.max_failures;
+    launch.replace = args.replace;
     launch.grace = args.shutdown_timeout;
     launch.forward_signals = true;
     launch.admit_remote_pytorch = args.admit_remote_pytorch;
@@ -178,6 +208,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     let placements = if args.pin { placements(launch.nproc_per_node, &gpus) } else { Vec::new() };
     let outcome = launch.run(|local_rank| {
         let mut command = args.command(&env);
+        command.envs(conf.variables());
         if let Some(placement) = placements.get(local_rank) {
             placement.apply_to_command(&mut command);
         }
@@ -215,26 +246,37 @@ impl Args {
         }
     }
 
-    fn nodes(&self) -> Nodes {
-        let mut nodes = Nodes::default();
+    fn nodes(&self, mut nodes: Nodes) -> dist_core::Result<Nodes> {
         nodes.job_id = self.rdzv_id.clone();
         if self.standalone {
-            if let Some(count @ 2..) = self.nnodes {
-                let message = format!("--standalone is for one node, but --nnodes is {count}\n");
-                clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+            if let Some((_, count @ 2..)) = self.nnodes {
+                bad_usage(&format!("--standalone is for one node, but --nnodes is {count}"));
             }
-            return nodes;
+            return Ok(nodes);
         }
-        (nodes.nnodes, nodes.node_rank) = (self.nnodes, self.node_rank);
-        (nodes.master_addr, nodes.master_port) = match self.rdzv_endpoint.clone() {
-            Some(Endpoint { host, port }) => (Some(host), Some(port)),
-            None => (self.master_addr.clone(), self.master_port),
-        };
+        nodes.nnodes = self.nnodes.map(|(least, _)| least);
+        nodes.max_nodes = self.nnodes.and_then(|(least, most)| (most > least).then_some(most));
+        (nodes.node_rank, nodes.join) = (self.node_rank, self.join);
+        (nodes.master_addr, nodes.master_port) = (self.master_addr.clone(), self.master_port);
         nodes.rank_on_arrival = match self.rdzv_backend {
-            Some(numbering) => numbering == Numbering::C10d,
-            None => self.rdzv_endpoint.is_some() && self.node_rank.is_none(),
+            Some(Backend::C10d) => true,
+            Some(Backend::Static) => false,
+            _ => !self.rdzv_endpoint.is_empty() && self.node_rank.is_none(),
         };
-        nodes
+        match (self.rdzv_backend == Some(Backend::Etcd), &self.rdzv_endpoint[..]) {
+            (true, []) => bad_usage("--rdzv-backend etcd needs its members in --rdzv-endpoint"),
+            (true, members) => {
+                let members = members.iter().map(|it| Endpoint::parse(it, Some(ETCD_PORT)));
+                nodes.etcd = members.collect::<Result<_, _>>()?;
+            }
+            (false, []) => {}
+            (false, [endpoint]) => {
+                let Endpoint { host, port } = Endpoint::parse(endpoint, Some(ENDPOINT_PORT))?;
+                (nodes.master_addr, nodes.master_port) = (Some(host), Some(port));
+            }
+            (false, _) => bad_usage("--rdzv-endpoint is one host, except with --rdzv-backend etcd"),
+        }
+        Ok(nodes)
     }
 
     /// As under torchrun, a Python script needs no interpreter in front of it.

@@ -10,7 +10,6 @@ const UNSUPPORTED: &[&str] = &[
     "module",
     "monitor-interval",
     "numa-binding",
-    "rdzv-conf",
     "redirects",
     "role",
     "run-path",

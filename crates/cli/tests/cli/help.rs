@@ -34,7 +34,7 @@ fn every_command_shows_an_example_of_itself() {
 fn each_shell_is_offered_the_flags_that_work_and_no_others() {
     for shell in ["bash", "elvish", "fish", "powershell", "zsh"] {
         let script = printed_by(Command::new(DISTCTL).args(["completions", shell]));
-        assert!(script.contains("max-restarts") && !script.contains("rdzv-conf"), "{shell}");
+        assert!(script.contains("max-restarts") && !script.contains("start-method"), "{shell}");
     }
     let unknown = Command::new(DISTCTL).args(["completions", "csh"]).output().unwrap();
     assert_eq!(unknown.status.code(), Some(2));

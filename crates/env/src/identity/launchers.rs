@@ -26,7 +26,9 @@ pub(super) fn read_numbers(
     let world_size = world_size.ok_or_else(|| half_an_environment(env, names[0], names[1]))?;
     for index in [0, 2, 4] {
         let count = values[index + 1].map(|count| (names[index + 1], count));
-        if let Some((name, count)) = count.filter(|(_, count)| *count > world_size) {
+        // A newcomer's node may have more ranks than have come before it.
+        let exceeds = |count: usize| count > world_size && !env.has("DIST_NEWCOMER");
+        if let Some((name, count)) = count.filter(|(_, count)| exceeds(*count)) {
             return Err(config_error(format!(
                 "{name}={count} is more than {}={world_size}; correct one of them",
                 names[1]

@@ -1,30 +1,52 @@
-//! The launchers of one job. Node 0 hosts the store, through which they meet and agree on how
-//! each attempt ended.
+//! The launchers of one job, on any store that leases keys.
+//!
+//! | key | from | holds |
+//! |---|---|---|
+//! | `inbox/N` | every launcher | its arrival, its ranks' exits, and its part of each outcome |
+//! | `present/NODE` | every launcher | a lease, for as long as it lives |
+//! | `decisions/N` | mostly the coordinator | each attempt's plan, newcomers, losses, stop and verdict |
+//! | `ranks/ATTEMPT/…` | the ranks | whom the world has admitted and left out |
+//!
+//! Every launcher acts on the decisions alone, so all act alike.
 
-mod join;
+mod connect;
+mod coordinator;
+mod follow;
+mod history;
+mod inbox;
+mod outbox;
+mod plan;
 mod verdict;
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::mpsc::Sender;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicUsize;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use dist_core::auth::Credentials;
-use dist_core::{Error, ErrorKind, Result};
+use dist_core::membership::Change;
+use dist_core::{Error, ErrorKind, PrefixStore, Result, Store};
 use dist_env::Endpoint;
 use dist_store::{ClientOptions, ServerOptions, TcpServer, TcpStore};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use self::verdict::Round;
+use self::connect::Opened;
+use self::history::{Cause, Decision};
+use self::inbox::Message;
+pub(crate) use self::inbox::Report;
+use self::outbox::Request;
 use crate::events::Event;
 use crate::nodes::Position;
-use crate::start_thread;
+use crate::{Outcome, start_thread};
 
-/// How long node 0 keeps the store up for the others to read the last verdict.
-const FAREWELL: Duration = Duration::from_secs(10);
-/// Set when the job has ended, for the launchers of a next job on the same port.
-const OVER: &str = "launch/over";
+/// Each node reports this many of its failures, which bounds the verdict's size.
+const MOST_FAILURES: usize = 256;
+/// How long a launcher that leaves waits for its threads to give up its leases.
+const PARTING: Duration = Duration::from_secs(1);
+
+/// A launcher's number in its job, which no other ever has. It is not its node rank.
+type Node = usize;
 
 /// A launcher's own facts.
 #[derive(Clone)]
@@ -37,93 +59,190 @@ pub(crate) struct Joining {
     pub(crate) host: String,
     pub(crate) nproc: usize,
     pub(crate) max_restarts: usize,
+    pub(crate) max_failures: usize,
     pub(crate) grace: Duration,
+    pub(crate) join_timeout: Duration,
+    pub(crate) last_call: Duration,
+    pub(crate) close_timeout: Duration,
 }
 
-/// What node 0 tells a node about the job.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// This node's part in an attempt.
 pub(crate) struct Share {
+    pub(crate) attempt: usize,
+    /// Fewer than the attempts before this one, if nodes have come.
+    pub(crate) restarts: usize,
+    pub(crate) max_restarts: usize,
+    pub(crate) session: String,
+    pub(crate) node_rank: usize,
+    pub(crate) nnodes: usize,
     pub(crate) first_rank: usize,
+    /// As the attempt began. Ranks from here up are newcomers.
     pub(crate) world_size: usize,
+    /// A store that PyTorch can use.
+    pub(crate) master: Endpoint,
+    /// The prefix of the keys that the ranks share with their launchers.
+    pub(crate) keys: String,
 }
 
-pub(crate) struct Cluster {
-    pub(crate) node_rank: usize,
-    pub(crate) master: Endpoint,
-    pub(crate) share: Share,
+/// How a launcher's part in the job ended.
+#[derive(Clone)]
+pub(crate) enum Over {
+    Verdict(Outcome),
+    /// The job goes on, and this node's outcome is its own.
+    Left,
+    /// The keys were those of a job whose nodes are all gone.
+    Stale,
+    Failed(Error),
+}
+
+/// What a launcher's threads share.
+struct Link {
     me: Joining,
-    session: String,
-    /// Each node's launcher, as errors name it. Only node 0 knows them.
-    launchers: Arc<[String]>,
-    store: Arc<TcpStore>,
+    node: Node,
+    keys: PrefixStore,
+    prefix: String,
+    tcp: Option<Arc<TcpStore>>,
+    /// The log of decisions is at least this long.
+    decisions: AtomicUsize,
+    events: Sender<Event>,
+    over: Arc<OnceLock<Over>>,
+    /// Last, so that it closes once the store has been dropped.
+    _in_use: Sender<()>,
+}
+
+impl Link {
+    fn is_on_etcd(&self) -> bool {
+        self.tcp.is_none()
+    }
+
+    fn send(&self, event: Event) {
+        let _ = self.events.send(event);
+    }
+
+    fn ranks_prefix(&self, attempt: usize) -> String {
+        format!("{}/ranks/{attempt}", self.prefix)
+    }
+
+    fn change(&self, attempt: usize, index: usize) -> Result<Option<Change>> {
+        let keys = PrefixStore::new(format!("ranks/{attempt}"), Arc::new(self.keys.clone()));
+        Change::read(&keys, index, Duration::ZERO)
+    }
+
+    /// Runs `body` on a thread. What it returns, or its error, ends this launcher's part.
+    fn start(
+        self: &Arc<Self>,
+        name: &str,
+        body: impl FnOnce(&Self) -> Result<Option<Over>> + Send + 'static,
+    ) -> Result<()> {
+        let link = self.clone();
+        let run = move || {
+            let over = body(&link).unwrap_or_else(|error| {
+                let whom = if link.is_on_etcd() { "the job" } else { "the launcher of node 0" };
+                Some(Over::Failed(Error::new(error.kind(), format!("lost {whom}: {error}"))))
+            });
+            if over.is_some_and(|over| link.over.set(over).is_ok()) {
+                link.send(Event::Over);
+            }
+        };
+        start_thread(name, run).map(drop)
+    }
+}
+
+/// A launcher's hold on its job. No call but [`leave`](Self::leave) waits for the store.
+pub(crate) struct Cluster {
+    pub(crate) me: Joining,
+    node: Node,
+    over: Arc<OnceLock<Over>>,
+    outbox: Sender<Request>,
+    quit: Sender<()>,
+    in_use: Receiver<()>,
     server: Option<TcpServer>,
 }
 
 impl Cluster {
-    pub(crate) fn credentials(&self) -> &Credentials {
-        &self.me.client.credentials
-    }
-
-    pub(crate) fn secret_file(&self) -> Option<&Path> {
-        self.me.secret_file.as_deref()
-    }
-
-    pub(crate) fn host(&self) -> &str {
-        &self.me.host
-    }
-
-    pub(crate) fn nnodes(&self) -> usize {
-        self.me.position.count
-    }
-
-    /// A directory name that all nodes share, and that no other run of the job has.
-    pub(crate) fn run_name(&self) -> String {
-        let plain = |c: char| if c.is_alphanumeric() || c == '-' { c } else { '_' };
-        let job: String = self.credentials().job_id.chars().take(40).map(plain).collect();
-        format!("{job}_{:.8}", self.session)
-    }
-
-    /// Adds the node to an error that other nodes will print too.
-    pub(crate) fn on_this_node(&self, error: Error) -> Error {
-        if self.nnodes() == 1 {
-            return error;
+    pub(crate) fn start(arrived: (Joining, Opened, Node), events: Sender<Event>) -> Result<Self> {
+        let (me, Opened { keys, prefix, history, tcp, server }, node) = arrived;
+        let ((outbox, requests), (quit, has_quit)) = (mpsc::channel(), mpsc::channel());
+        let ((_in_use, in_use), over) = (mpsc::channel(), Arc::new(OnceLock::new()));
+        let link = Arc::new(Link {
+            me: me.clone(),
+            node,
+            keys,
+            prefix,
+            tcp,
+            decisions: AtomicUsize::new(history.length),
+            events,
+            over: over.clone(),
+            _in_use,
+        });
+        if server.is_some() {
+            link.start("dist-coordinate", move |it| {
+                coordinator::serve(it, &has_quit).map(|()| None)
+            })?;
         }
-        Error::new(error.kind(), format!("node {} ({}): {error}", self.node_rank, self.host()))
+        link.start("dist-follow", move |it| follow::follow(it, history).map(Some))?;
+        link.start("dist-outbox", move |it| outbox::serve(it, &requests).map(|()| None))?;
+        Ok(Self { me, node, over, outbox, quit, in_use, server })
     }
 
-    fn round(&self, attempt: usize) -> Round {
-        Round {
-            store: self.store.clone(),
-            attempt,
-            node_rank: self.node_rank,
-            launchers: self.launchers.clone(),
-            max_restarts: self.me.max_restarts,
-            patience: self.me.grace.saturating_add(self.me.client.keepalive + FAREWELL * 3),
-        }
+    pub(crate) fn over(&self) -> Option<Over> {
+        self.over.get().cloned()
     }
 
-    /// Starts to watch the other nodes during an attempt.
-    pub(crate) fn begin(&self, attempt: usize, events: &Sender<Event>) -> Result<verdict::Pending> {
-        self.round(attempt).begin(events.clone())
+    fn request(&self, request: Request) {
+        let _ = self.outbox.send(request);
     }
 
     /// Tells every node to stop its workers. A store that is lost says the same to them.
     pub(crate) fn raise_alarm(&self, attempt: usize) {
-        let round = self.round(attempt);
-        let _ = start_thread("dist-alarm", move || round.stop(round.node_rank));
+        self.request(Request::Append(Decision::Stop { attempt, cause: Cause::Node(self.node) }));
     }
 
+    /// Asks for a newcomer in place of `rank`. The answer is a `Replace`, or else a `Stop`.
+    pub(crate) fn replace(&self, attempt: usize, rank: usize, local_rank: usize) {
+        let node = self.node;
+        self.request(Request::Append(Decision::Replace { attempt, node, rank, local_rank }));
+    }
+
+    /// Asks for the world's changes so far, and then a `Looked`.
+    pub(crate) fn look(&self, attempt: usize, rank: usize) {
+        self.request(Request::Look { attempt, rank });
+    }
+
+    pub(crate) fn note_exit(&self, attempt: usize, rank: usize, succeeded: bool) {
+        self.request(Request::Post(Message::Exited { attempt, rank, succeeded }));
+    }
+
+    pub(crate) fn report(&self, attempt: usize, mut report: Box<Report>) {
+        report.outcome.failures.truncate(MOST_FAILURES);
+        report.allowed.truncate(MOST_FAILURES);
+        self.request(Request::Post(Message::Done { attempt, node: self.node, report }));
+    }
+
+    /// If the job is over, a store that this launcher hosts stays up for the others to read that.
     pub(crate) fn leave(self) {
-        if let Some(Err(error)) = self.server.map(|server| server.shutdown_after_holders(FAREWELL))
+        let Self { me, over, outbox, quit, in_use, server, .. } = self;
+        drop((outbox, quit));
+        if over.get().is_some() || me.position.etcd.is_some() {
+            let _ = in_use.recv_timeout(PARTING);
+        }
+        if let Some(server) = server.filter(|_| over.get().is_some())
+            && let Err(error) = server.shutdown_after_holders(me.close_timeout)
         {
             tracing::debug!("{error}");
         }
     }
 }
 
-/// Leased by each node's launcher for as long as it lives.
-fn presence_key(node: usize) -> String {
-    format!("launch/node/{node}")
+fn presence_key(node: Node) -> String {
+    format!("present/{node}")
+}
+
+fn get_within(keys: &dyn Store, key: &str, time: Duration) -> Result<Option<Vec<u8>>> {
+    match keys.get(key, time) {
+        Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 fn garbled(cause: postcard::Error) -> Error {

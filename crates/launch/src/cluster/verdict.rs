@@ -1,153 +1,158 @@
-//! How the nodes agree on one attempt.
-//!
-//! | key | from | holds |
-//! |---|---|---|
-//! | `stop` | the first node to see the attempt end | that node's rank |
-//! | `report/NODE` | each node, once its workers are gone | its part of the outcome |
-//! | `verdict` | node 0, once all have reported or are lost | the whole outcome |
-//!
-//! Every node decides from the verdict alone whether to restart, so all decide alike.
+//! Which nodes an attempt has lost, when it stops, and what comes of it.
 
-use std::sync::Arc;
-use std::sync::mpsc::Sender;
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use dist_core::{Error, ErrorKind, Result, Store};
-use dist_store::TcpStore;
+use dist_core::{Error, ErrorKind};
 
-use super::{OVER, decode, encode, presence_key};
-use crate::events::Event;
-use crate::{Outcome, start_thread};
+use super::MOST_FAILURES;
+use super::coordinator::Coordinator;
+use super::history::{Cause, Decision, Dismissal, Loss, Round, Seat};
+use super::inbox::{Arrival, Report};
+use crate::guard::PATIENCE;
+use crate::{Outcome, signals};
 
-/// How often node 0 looks for lost launchers.
-const GLANCE: Duration = Duration::from_millis(250);
-/// Each node reports this many of its failures, which bounds the verdict's size.
-const MOST_FAILURES: usize = 256;
+/// How long a node may take to report after a stop, beyond its grace and the keepalive.
+const WINDING_UP: Duration = Duration::from_secs(30);
 
-#[derive(Clone)]
-pub(super) struct Round {
-    pub(super) store: Arc<TcpStore>,
-    pub(super) attempt: usize,
-    pub(super) node_rank: usize,
-    pub(super) launchers: Arc<[String]>,
-    pub(super) max_restarts: usize,
-    /// How long a node may take to report after the stop.
-    pub(super) patience: Duration,
-}
+impl Coordinator<'_> {
+    fn report(&self, round: &Round, seat: &Seat) -> Option<&Report> {
+        self.inbox.reports.get(&(round.attempt, seat.node)).filter(|_| seat.loss.is_none())
+    }
 
-/// An attempt whose verdict is still to come.
-pub(crate) struct Pending {
-    round: Round,
-    verdict: JoinHandle<Result<Outcome>>,
-}
+    /// Whether `rank` succeeded, once it has exited.
+    fn exit(&self, round: &Round, rank: usize) -> Option<bool> {
+        self.inbox.exits.get(&(round.attempt, rank)).copied()
+    }
 
-impl Pending {
-    /// Reports this node's part, and waits for the whole.
-    pub(crate) fn settle(self, mut here: Outcome) -> Result<Outcome> {
-        let Self { round, verdict } = self;
-        here.put_cause_first();
-        here.failures.truncate(MOST_FAILURES);
-        if !here.success() {
-            let _ = round.stop(round.node_rank);
-        }
-        let reported = round.store.set(&round.report_key(round.node_rank), &encode(&here)?);
-        let verdict =
-            reported.and_then(|()| verdict.join().unwrap_or_else(|p| std::panic::resume_unwind(p)));
-        verdict.map_err(|error| {
-            let here = here.failures.first().map(|first| format!("\n  on this node, {first}"));
+    fn has_workers(&self, round: &Round, seat: &Seat) -> bool {
+        seat.ranks().any(|rank| self.exit(round, rank).is_none())
+    }
+
+    fn has_success(&self, round: &Round) -> bool {
+        let mut members = round.seats.iter().flat_map(|seat| round.members(seat));
+        members.any(|rank| self.exit(round, rank) == Some(true))
+    }
+
+    /// The nodes that are lost, or have no more to do with the job.
+    pub(super) fn departures(&self) -> Vec<Dismissal> {
+        self.present().filter_map(|it| self.departure(it)).collect()
+    }
+
+    fn departure(&self, arrival: &Arrival) -> Option<Dismissal> {
+        let Arrival { node, card, .. } = arrival;
+        let is_absent = self.absent.contains(node);
+        let lost = |loss| {
+            let message = "the job has gone on without this node, which was out of reach too long";
+            Dismissal { node: *node, error: Some(Error::new(ErrorKind::PeerLost, message)), loss }
+        };
+        let round = self.history.round.as_ref().filter(|round| round.restart.is_none());
+        let Some((round, node_rank)) = round.and_then(|it| Some((it, it.node_rank(*node)?))) else {
+            return is_absent.then(|| lost(None));
+        };
+        let seat = &round.seats[node_rank];
+        let loss = |why: &str, is_allowed| {
+            let (host, pid) = (&card.host, card.pid);
             let message =
-                format!("lost the launcher of node 0: {error}{}", here.unwrap_or_default());
-            Error::new(error.kind(), message)
-        })
-    }
-}
-
-impl Round {
-    pub(super) fn begin(self, events: Sender<Event>) -> Result<Pending> {
-        let round = self.clone();
-        let follower = start_thread("dist-follow", move || {
-            // A job may run for any time, and a lost store ends the wait.
-            let stopped = round.store.get(&round.key("stop"), Duration::MAX);
-            let _ = events.send(Event::Stop(round.attempt));
-            stopped?;
-            decode(&round.store.get(&round.key("verdict"), round.patience.saturating_mul(2))?)
-        })?;
-        let round = self.clone();
-        let judge =
-            (self.node_rank == 0).then(|| start_thread("dist-judge", move || round.judge()));
-        Ok(Pending { round: self, verdict: judge.transpose()?.unwrap_or(follower) })
-    }
-
-    /// Ends the attempt on behalf of `node`, and returns the node that did so first.
-    pub(super) fn stop(&self, node: usize) -> Result<usize> {
-        decode(
-            &self.store.compare_set(&self.key("stop"), b"", &encode(&node)?)?.unwrap_or_default(),
-        )
+                format!("lost the launcher of node {node_rank} ({host}, pid {pid}): {why}");
+            Loss { error: Error::new(ErrorKind::PeerLost, message), is_allowed }
+        };
+        let Some(Report { outcome, .. }) = self.report(round, seat) else {
+            return (is_absent || self.hangs(round, seat, arrival)).then(|| {
+                let failed = round.members(seat).filter(|&it| self.exit(round, it) != Some(true));
+                let is_allowed = failed.count().max(1) <= card.max_failures;
+                let loss = loss("it was killed, hangs, or cannot be reached", is_allowed);
+                lost(round.is_member(seat).then_some(loss))
+            });
+        };
+        let leaves = |loss| Some(Dismissal { node: *node, error: None, loss });
+        if !round.is_member(seat) && (round.is_running() || outcome.is_final()) {
+            return leaves(None);
+        }
+        // As under torchrun, a signal takes one node out of an elastic job.
+        let (terms, hosts) = (round.plan.terms, *node == self.link.node && !self.link.is_on_etcd());
+        let may_leave = terms.least < terms.most && round.plan.restarts < terms.max_restarts;
+        match outcome.signal.filter(|_| may_leave && !hosts) {
+            Some(signal) => leaves(Some(loss(&format!("it got {}", signals::name(signal)), false))),
+            None => is_absent.then(|| lost(None)),
+        }
     }
 
-    fn judge(&self) -> Result<Outcome> {
-        let mut reports = self.collect()?;
-        let first = self.stop(0)?.min(reports.len() - 1);
-        let mut outcome = reports.remove(first);
-        reports.into_iter().for_each(|later| outcome.merge(later));
-        outcome.restarts = self.attempt;
+    /// Whether a launcher that holds its lease has failed to end workers, as a suspended one does.
+    fn hangs(&self, round: &Round, seat: &Seat, arrival: &Arrival) -> bool {
+        let keepalive = self.link.me.client.keepalive;
+        let is_late_to_stop = round.stop.is_some_and(|(cause, at)| {
+            (cause != Cause::Finished || self.has_workers(round, seat))
+                && at.elapsed() > arrival.card.grace.saturating_add(keepalive + WINDING_UP)
+        });
+        let running = seat.ranks().filter(|&rank| self.exit(round, rank).is_none());
+        let mut left_out = running.filter_map(|rank| round.left_out.get(&rank));
+        seat.node != self.link.node
+            && (is_late_to_stop || left_out.any(|at| at.elapsed() > keepalive + PATIENCE))
+    }
+
+    /// The attempt's stop or its verdict, if one is due.
+    pub(super) fn conclude(&self, round: &Round) -> Option<Decision> {
+        let busy = Vec::from_iter(round.seats.iter().filter(|seat| {
+            self.report(round, seat).is_none() && !self.history.dismissed.contains(&seat.node)
+        }));
+        if busy.is_empty() {
+            return Some(self.verdict(round));
+        }
+        if !round.is_running() {
+            return None;
+        }
+        let has_failed = |seat: &&Seat| {
+            seat.loss.as_ref().is_some_and(|loss| !loss.is_allowed)
+                || round.is_member(seat)
+                    && self.report(round, seat).is_some_and(|it| !it.outcome.success())
+        };
+        let mut members = busy.iter().flat_map(|seat| round.members(seat));
+        let runs = |rank| self.exit(round, rank).is_none() && !round.left_out.contains_key(&rank);
+        let is_new = |it: &&Arrival| it.card.terms.is_some() && round.node_rank(it.node).is_none();
+        let cause = if let Some(seat) = round.seats.iter().find(has_failed) {
+            Cause::Node(seat.node)
+        } else if !members.any(runs) && busy.iter().any(|seat| self.has_workers(round, seat)) {
+            Cause::Finished
+        } else if self.choose().chosen.iter().any(is_new) && !self.has_success(round) {
+            Cause::Arrival
+        } else {
+            return None;
+        };
+        Some(Decision::Stop { attempt: round.attempt, cause })
+    }
+
+    fn verdict(&self, round: &Round) -> Decision {
+        let (cause, has_success) = (round.stop.map(|it| it.0), self.has_success(round));
+        let mut seats = Vec::from_iter(round.seats.iter().filter(|seat| round.is_member(seat)));
+        seats.sort_by_key(|seat| cause != Some(Cause::Node(seat.node)));
+        let mut outcome = Outcome { restarts: round.plan.restarts, ..Outcome::default() };
+        for report in seats.iter().filter_map(|seat| self.report(round, seat)) {
+            let mut part = report.outcome.clone();
+            // Failures are forgiven only if the others went on to succeed.
+            if !part.success() || !has_success {
+                part.failures.splice(..0, report.allowed.iter().cloned());
+            }
+            outcome.merge(part);
+        }
         outcome.put_cause_first();
         outcome.failures.truncate(MOST_FAILURES);
-        if outcome.deserves_restart(self.max_restarts) {
-            self.store.clear_pytorch_keys()?;
-        } else {
-            self.store.set(OVER, b"")?;
-        }
-        self.store.set(&self.key("verdict"), &encode(&outcome)?)?;
-        Ok(outcome)
-    }
+        let mut losses = seats.iter().filter_map(|seat| seat.loss.as_ref());
+        let loss = losses.find(|it| !it.is_allowed || !has_success && outcome.success());
+        let loss = loss.map(|loss| loss.error.clone());
 
-    fn collect(&self) -> Result<Vec<Outcome>> {
-        let mut reports: Vec<Option<Outcome>> = vec![None; self.launchers.len()];
-        let mut stopped_at = None;
-        while let Some(awaited) = reports.iter().position(Option::is_none) {
-            match self.store.get(&self.report_key(awaited), GLANCE) {
-                Ok(report) => reports[awaited] = Some(decode(&report)?),
-                Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
-                Err(_) => {
-                    if self.store.try_get(&self.key("stop"))?.is_some() {
-                        stopped_at.get_or_insert_with(Instant::now);
-                    }
-                    let overdue =
-                        stopped_at.is_some_and(|at: Instant| at.elapsed() > self.patience);
-                    let others = reports.iter_mut().enumerate().skip(1);
-                    for (node, report) in others.filter(|(_, report)| report.is_none()) {
-                        *report = self.last_word(node, overdue)?;
-                    }
-                }
-            }
+        let (restarts, most) = (outcome.restarts, round.plan.terms.max_restarts);
+        let may_restart = !outcome.is_final() && (loss.is_some() || !outcome.success());
+        if may_restart && cause == Some(Cause::Arrival) {
+            return Decision::Restart { why: "restarting, since a node has come".into(), restarts };
         }
-        Ok(reports.into_iter().flatten().collect())
-    }
-
-    /// A node's report, or one in its name if its launcher is gone.
-    fn last_word(&self, node: usize, overdue: bool) -> Result<Option<Outcome>> {
-        if !overdue && self.store.try_get(&presence_key(node))?.is_some() {
-            return Ok(None);
+        if may_restart && restarts < most && (loss.is_some() || !outcome.failures.is_empty()) {
+            let why = loss.map_or_else(|| outcome.to_string(), |loss| loss.to_string());
+            let why = format!("{why}\n  restart {} of {most}", restarts + 1);
+            return Decision::Restart { why, restarts: restarts + 1 };
         }
-        if let Some(report) = self.store.try_get(&self.report_key(node))? {
-            return decode(&report).map(Some);
-        }
-        self.stop(node)?;
-        let message = format!(
-            "lost the launcher of node {node} ({}): it was killed, hangs, or cannot be reached",
-            self.launchers[node]
-        );
-        let trouble = Some(Error::new(ErrorKind::PeerLost, message));
-        Ok(Some(Outcome { trouble, ..Outcome::default() }))
-    }
-
-    fn key(&self, name: &str) -> String {
-        format!("launch/{}/{name}", self.attempt)
-    }
-
-    fn report_key(&self, node: usize) -> String {
-        self.key(&format!("report/{node}"))
+        // When all nodes are signalled, those of an elastic job leave one by one.
+        let loss = loss.filter(|_| outcome.signal.is_none() || outcome.success());
+        outcome.trouble = outcome.trouble.take().or(loss);
+        Decision::End(outcome)
     }
 }

@@ -42,7 +42,10 @@ impl<'a> Claims<'a> {
             world_size: meeting.me.world_size,
         };
         // A launcher's next attempt must not find the claims of a node that was cut off.
-        let prefix = format!("dist/{}/claims/{}", meeting.credentials.job_id, meeting.me.attempt);
+        // Our launcher's keys end with a number that counts free restarts too.
+        let own = meeting.launcher_keys.as_ref().and_then(|it| it.rsplit('/').next()?.parse().ok());
+        let attempt = own.unwrap_or(meeting.me.attempt);
+        let prefix = format!("dist/{}/claims/{attempt}", meeting.credentials.job_id);
         Self { client, prefix, rank: meeting.me.rank, mine, advice: meeting.advice() }
     }
 

@@ -187,6 +187,11 @@ impl Spawn {
     {
         serve_spawned(worker);
         refuse_if_spawned::<F>();
+        if self.launch.nodes.max_nodes.is_some() {
+            return Err(config_error(
+                "`spawn` never restarts, so its nodes can have no `max_nodes`",
+            ));
+        }
         let mut env = Environment::current();
         let text = |os: &OsString| os.display().to_string();
         env.extend(self.variables.iter().map(|(name, value)| (text(name), text(value))));

@@ -3,6 +3,7 @@
 //! Each test is a few shell lines, in which `distctl` and the examples are on the path.
 
 mod by_hand;
+mod elastic;
 mod gpus;
 mod launchers;
 mod namespaces;

@@ -71,8 +71,10 @@ fn a_launcher_that_is_killed_or_signalled_ends_the_job_everywhere() {
     ];
     for (victim, signal, code, words) in cases {
         let node = node_of(2);
+        // Only a lost node that is not the store's would use a restart.
+        let restarts = usize::from((victim, signal) != (1, Signal::KILL));
         let mut launchers =
-            [0, 1].map(|rank| start(&format!("{} --max-restarts 1 {IDLE}", node(rank))));
+            [0, 1].map(|rank| start(&format!("{} --max-restarts {restarts} {IDLE}", node(rank))));
         let pids = launchers.each_ref().map(|launcher| launcher.lines(1).remove(0));
         launchers[victim].signal(signal);
         launchers[1 - victim].wait().assert_fails(code, &[words]);

@@ -39,7 +39,11 @@ fn bad_usage_is_refused_by_name() {
     for (flags, word) in [
         ("--rdzv_conf a=b", "--rdzv-conf"),
         ("--rdzv-backend etcd", "etcd"),
-        ("--nnodes 1:4", "elastic"),
+        ("--nnodes 4:1", "MIN:MAX"),
+        ("--rdzv-conf store_type=file", "store_type is not supported"),
+        ("--rdzv-conf join_timeout=soon", "join_timeout"),
+        ("--rdzv-endpoint a,b", "one host"),
+        ("--replace", "--max-failures"),
         ("-n 0", "--nproc-per-node"),
         ("--master-addr a:1", "--master-port"),
         ("--standalone --nnodes 2", "--standalone"),
@@ -49,6 +53,7 @@ fn bad_usage_is_refused_by_name() {
     run("PET_ROLE=trainer distctl run true").assert_fails(2, &["--role"]);
     run("distctl run --nnodes 2 --node-rank 2 true").assert_fails(1, &["--node-rank", "0 to 1"]);
     run("distctl run --nnodes 2 --node-rank 1 true").assert_fails(1, &["--master-addr"]);
+    run("distctl run --join true").assert_fails(1, &["--join", "--rdzv-endpoint"]);
     run("distctl run -n 99999999999 true").assert_fails(1, &["limit"]);
     run("distctl run -n 2 ./absent").assert_fails(1, &["./absent", "No such file"]);
 }
