@@ -24,6 +24,8 @@ use crate::session::Session;
 pub const VALUE_BYTES: usize = 1 << 20;
 /// Keys in one request. By default etcd takes 128 operations, and a few are our own.
 const KEYS_PER_BATCH: usize = 120;
+/// Or a call that has lost often would starve beside those that have just begun.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 
 /// A client of a job's keys in an etcd cluster.
 ///
@@ -114,7 +116,7 @@ impl EtcdStore {
                 // of them would make n² requests.
                 if std::mem::replace(&mut has_lost, true) {
                     let share = f64::from(u8::from_be_bytes(random()?)) / 256.0;
-                    tokio::time::sleep(deadline.spent().mul_f64(share).min(deadline.left())).await;
+                    tokio::time::sleep(deadline.spent().min(LONGEST_BACKOFF).mul_f64(share)).await;
                 }
             }
         })
