@@ -228,3 +228,13 @@ fn backends_that_are_misspelt_or_not_built_in_fail_before_any_wait() {
         assert_says(&connect("MPI"), &["feature `mpi`"]);
     }
 }
+
+#[test]
+#[cfg(not(feature = "etcd"))]
+fn a_build_without_etcd_names_the_feature() {
+    dist_test::Ranks::new(2).env("DIST_INIT_METHOD", "etcd://localhost").run_bare(|_| {
+        let error = dist_runtime::init().unwrap_err();
+        assert!(error.message().contains("the feature `etcd`"), "{error}");
+        Ok(())
+    });
+}
