@@ -22,7 +22,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-nccl-plugin", &["dist-nccl", "dist-plugin"]),
     ("dist-mpi-plugin", &["dist-core", "dist-mpi", "dist-plugin"]),
     ("dist-candle", &["dist-core", "dist-nccl"]),
-    ("dist-launch", &["dist-core", "dist-env", "dist-net", "dist-store"]),
+    ("dist-launch", &["dist-core", "dist-env", "dist-etcd", "dist-net", "dist-store"]),
     ("dist-rpc", &["dist-core", "dist-env", "dist-net", "dist-store"]),
     ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime", "dist-store"]),
 ];

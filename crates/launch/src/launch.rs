@@ -206,6 +206,8 @@ impl Launch {
             join_timeout: join_timeout.unwrap_or(settings.timeout()),
             last_call: last_call_timeout.unwrap_or(Duration::from_secs(30)),
             close_timeout: close_timeout.unwrap_or(Duration::from_secs(10)),
+            #[cfg(feature = "etcd")]
+            settings,
         })
     }
 }

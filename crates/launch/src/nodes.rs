@@ -46,7 +46,7 @@ pub struct Nodes {
     pub last_call_timeout: Option<Duration>,
     /// How long node 0 keeps the store up for the others to learn the outcome. Default: 10 s.
     pub close_timeout: Option<Duration>,
-    /// How long the store may take to answer. Default: the `timeout` setting.
+    /// How long node 0's store may take to answer. Default: the `timeout` setting.
     pub read_timeout: Option<Duration>,
 }
 

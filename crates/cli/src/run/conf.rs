@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use dist_core::{Error, ErrorKind};
+use dist_env::Settings;
 use dist_launch::Nodes;
 
 const KEYS: &str = "join_timeout, timeout, last_call_timeout, close_timeout, read_timeout, \
@@ -12,12 +14,13 @@ const KEYS: &str = "join_timeout, timeout, last_call_timeout, close_timeout, rea
 pub(super) struct Conf {
     pub(super) nodes: Nodes,
     /// Settings of the launcher and of its workers.
-    pub(super) settings: Vec<(&'static str, String)>,
+    settings: Vec<(&'static str, String)>,
+    wants_tls: Option<bool>,
 }
 
 impl Conf {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let Self { mut nodes, mut settings } = Self::default();
+        let Self { mut nodes, mut settings, mut wants_tls } = Self::default();
         let (mut interval, mut attempts) = (None, None);
         for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
@@ -44,6 +47,10 @@ impl Conf {
                     "0" | "false" | "f" | "no" | "n" => nodes.is_host = Some(false),
                     _ => return Err(bad("must be true or false")),
                 },
+                "protocol" => match value.to_lowercase().as_str() {
+                    scheme @ ("http" | "https") => wants_tls = Some(scheme == "https"),
+                    _ => return Err(bad("must be http or https")),
+                },
                 "ca_cert" | "cacert" => settings.push(("etcd.ca_cert", value.into())),
                 "ssl_cert" | "cert" => settings.push(("etcd.cert", value.into())),
                 "ssl_cert_key" | "key" => settings.push(("etcd.key", value.into())),
@@ -55,7 +62,17 @@ impl Conf {
             let seconds = interval.map_or(5.0, |it| it.as_secs_f64());
             settings.push(("keepalive", (seconds * f64::from(attempts.unwrap_or(3))).to_string()));
         }
-        Ok(Self { nodes, settings })
+        Ok(Self { nodes, settings, wants_tls })
+    }
+
+    pub(super) fn apply(&self, settings: &mut Settings) -> dist_core::Result<()> {
+        self.settings.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        let message = match (self.wants_tls, settings.get("etcd.ca_cert")) {
+            (Some(true), None) => "protocol=https needs ca_cert, the authority that signed etcd's",
+            (Some(false), Some(_)) => "protocol is http, but ca_cert turns TLS on; drop one",
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::Config, format!("--rdzv-conf: {message}")))
     }
 
     pub(super) fn variables(&self) -> impl Iterator<Item = (String, &str)> {

@@ -183,7 +183,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     let env = Environment::current();
     let mut settings = Settings::load(&env)?;
     let conf = args.rdzv_conf.clone().unwrap_or_default();
-    conf.settings.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+    conf.apply(&mut settings)?;
     if args.replace && args.max_failures == 0 {
         bad_usage("--replace needs --max-failures, which says how many ranks may be replaced");
     }

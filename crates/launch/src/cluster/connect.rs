@@ -77,8 +77,35 @@ impl Joining {
         Ok((self, opened, node))
     }
 
+    #[cfg(not(feature = "etcd"))]
     fn open_etcd(&mut self, _: &str) -> Result<Opened> {
-        Err(crate::config_error("this build has no etcd; build it with `--features etcd`"))
+        let message = "this launcher was built without etcd; turn on the feature `etcd` of \
+                       dist-cli or dist-launch";
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    #[cfg(feature = "etcd")]
+    fn open_etcd(&mut self, url: &str) -> Result<Opened> {
+        let mut settings = self.settings.clone();
+        settings.set("timeout", &self.join_timeout.as_secs_f64().to_string())?;
+        let store = dist_etcd::EtcdStore::connect(url, &self.client.credentials, &settings)?;
+        let members = dist_env::Rendezvous::etcd_members(url)?;
+        let is_local = members.iter().all(|member| dist_net::means_loopback(&member.host));
+        let advertised = settings.get("advertise_addr").filter(|it| is_this_host(it));
+        self.position.master.host = match (advertised, store.local_ip()) {
+            (Some(host), _) => host.into(),
+            // A member's name resolves to loopback on its own host.
+            (_, ip) if ip.is_loopback() && !is_local => crate::host_name(),
+            (_, ip) => ip.to_string(),
+        };
+        let server = TcpServer::bind_for_master(&self.position.master.host, 0, &self.server)?;
+        let (store, mut index) = (Arc::new(store), 0);
+        loop {
+            match Opened::on(store.clone(), index)? {
+                Some(opened) => return Ok(Opened { server: Some(server), ..opened }),
+                None => index += 1,
+            }
+        }
     }
 
     fn open_tcp(&self) -> Result<Opened> {

@@ -38,12 +38,10 @@ pub(crate) use self::inbox::Report;
 use self::outbox::Request;
 use crate::events::Event;
 use crate::nodes::Position;
-use crate::{Outcome, start_thread};
+use crate::{Failure, Outcome, start_thread};
 
-/// Each node reports this many of its failures, which bounds the verdict's size.
-const MOST_FAILURES: usize = 256;
 /// How long a launcher that leaves waits for its threads to give up its leases.
-const PARTING: Duration = Duration::from_secs(1);
+const PARTING: Duration = Duration::from_secs(2);
 
 /// A launcher's number in its job, which no other ever has. It is not its node rank.
 type Node = usize;
@@ -52,6 +50,8 @@ type Node = usize;
 #[derive(Clone)]
 pub(crate) struct Joining {
     pub(crate) position: Position,
+    #[cfg(feature = "etcd")]
+    pub(crate) settings: dist_env::Settings,
     pub(crate) client: ClientOptions,
     pub(crate) server: ServerOptions,
     /// Where the token was read, if it is the user's own secret.
@@ -137,8 +137,9 @@ impl Link {
         let link = self.clone();
         let run = move || {
             let over = body(&link).unwrap_or_else(|error| {
-                let whom = if link.is_on_etcd() { "the job" } else { "the launcher of node 0" };
-                Some(Over::Failed(Error::new(error.kind(), format!("lost {whom}: {error}"))))
+                let message = format!("lost the launcher of node 0: {error}");
+                let named = Error::new(error.kind(), message);
+                Some(Over::Failed(if link.is_on_etcd() { error } else { named }))
             });
             if over.is_some_and(|over| link.over.set(over).is_ok()) {
                 link.send(Event::Over);
@@ -214,8 +215,8 @@ impl Cluster {
     }
 
     pub(crate) fn report(&self, attempt: usize, mut report: Box<Report>) {
-        report.outcome.failures.truncate(MOST_FAILURES);
-        report.allowed.truncate(MOST_FAILURES);
+        abridge(&mut report.outcome.failures);
+        abridge(&mut report.allowed);
         self.request(Request::Post(Message::Done { attempt, node: self.node, report }));
     }
 
@@ -232,6 +233,12 @@ impl Cluster {
             tracing::debug!("{error}");
         }
     }
+}
+
+/// Keeps a report or a verdict within the 1 MiB that etcd takes.
+fn abridge(failures: &mut Vec<Failure>) {
+    failures.truncate(256);
+    failures.iter_mut().skip(24).for_each(|failure| failure.last_lines.clear());
 }
 
 fn presence_key(node: Node) -> String {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use dist_core::{Error, ErrorKind};
 
-use super::MOST_FAILURES;
+use super::abridge;
 use super::coordinator::Coordinator;
 use super::history::{Cause, Decision, Dismissal, Loss, Round, Seat};
 use super::inbox::{Arrival, Report};
@@ -135,7 +135,7 @@ impl Coordinator<'_> {
             outcome.merge(part);
         }
         outcome.put_cause_first();
-        outcome.failures.truncate(MOST_FAILURES);
+        abridge(&mut outcome.failures);
         let mut losses = seats.iter().filter_map(|seat| seat.loss.as_ref());
         let loss = losses.find(|it| !it.is_allowed || !has_success && outcome.success());
         let loss = loss.map(|loss| loss.error.clone());

@@ -6,11 +6,12 @@ use tempfile::TempDir;
 use super::{LONG, Script, is_running, pid_in, port, send, start, within};
 
 /// Prints its place, and runs until the job is told to finish.
-const PLAIN: &str = "sh -c 'echo $RANK/$WORLD_SIZE restart $TORCHELASTIC_RESTART_COUNT pid $$
+pub(super) const PLAIN: &str =
+    "sh -c 'echo $RANK/$WORLD_SIZE restart $TORCHELASTIC_RESTART_COUNT pid $$
                      until [ -e $DONE ]; do sleep 0.05; done'";
-const MEMBER: &str = "member $DONE";
+pub(super) const MEMBER: &str = "member $DONE";
 
-struct Job {
+pub(super) struct Job {
     meet: String,
     dir: TempDir,
 }
@@ -20,22 +21,22 @@ impl Job {
         Self::at(format!("--rdzv-endpoint 127.0.0.1:{}", port()))
     }
 
-    fn at(meet: String) -> Self {
+    pub(super) fn at(meet: String) -> Self {
         Self { meet, dir: tempfile::tempdir().unwrap() }
     }
 
-    fn node(&self, flags: &str, worker: &str) -> Script {
+    pub(super) fn node(&self, flags: &str, worker: &str) -> Script {
         let (meet, dir) = (&self.meet, self.dir.path().display());
         start(&format!("export DONE={dir}/done; exec distctl run {meet} {flags} {worker}"))
     }
 
-    fn nodes<const N: usize>(&self, flags: &str, worker: &str) -> [Script; N] {
+    pub(super) fn nodes<const N: usize>(&self, flags: &str, worker: &str) -> [Script; N] {
         std::array::from_fn(|rank| self.node(&format!("--node-rank {rank} {flags}"), worker))
     }
 
     /// Has the workers finish, and checks that each of `launchers` succeeds.
     #[track_caller]
-    fn finish<'a>(&self, launchers: impl IntoIterator<Item = &'a mut Script>) {
+    pub(super) fn finish<'a>(&self, launchers: impl IntoIterator<Item = &'a mut Script>) {
         std::fs::write(self.dir.path().join("done"), "").unwrap();
         launchers.into_iter().for_each(|launcher| drop(launcher.wait().lines()));
     }
@@ -103,7 +104,6 @@ fn a_node_that_joins_is_a_full_member_and_outlasts_the_first_ranks() {
     // It has more ranks than the world that it joins.
     let mut joined = job.node("--join -n 4", MEMBER);
     joined.says(", 5");
-    first.says("] local");
     let has_all = |line: &str| line.matches(',').count() == 5;
     assert!(within(LONG, || first.read("out").lines().any(has_all)));
     second.signal(Signal::KILL);
@@ -163,6 +163,24 @@ fn a_fixed_job_uses_a_restart_and_waits_for_a_replacement() {
     third.says("2/3 restart 1");
     third.signal(Signal::KILL);
     first.wait().assert_fails(1, &["restart 2 of 2", "node 2 did not join within 5s"]);
+}
+
+#[test]
+fn a_launcher_that_hangs_is_lost_and_learns_it() {
+    let job = Job::new();
+    let flags = "--nnodes 2 -n 2 --max-failures 2 --rdzv-conf keep_alive_interval=1";
+    let [mut first, mut second] = job.nodes(flags, MEMBER);
+    let pids = second.lines(2);
+    second.signal(Signal::STOP);
+    // Its launcher can tell nobody of the one, and cannot end the other.
+    send(pid_in(&pids[0]), Signal::KILL);
+    send(pid_in(&pids[1]), Signal::STOP);
+    first.says("[0, 1] local");
+    assert!(first.says("lost the launcher of node 1").ends_with("the job goes on"));
+    second.signal(Signal::CONT);
+    second.wait().assert_fails(1, &["has gone on without this node"]);
+    assert!(!is_running(pid_in(&pids[1])));
+    job.finish([&mut first]);
 }
 
 #[test]

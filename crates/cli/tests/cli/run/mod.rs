@@ -4,6 +4,8 @@
 
 mod by_hand;
 mod elastic;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod gpus;
 mod launchers;
 mod namespaces;

@@ -129,10 +129,59 @@ fn with_nowhere_to_keep_a_secret_nothing_listens_beyond_loopback() {
     }
 }
 
+fn has_pytorch() -> bool {
+    works("python3 -c 'import importlib.util as u; assert u.find_spec(\"torch\")'")
+}
+
+/// Host `stays` runs alone, with the other host, and alone again once the link is cut.
+fn pytorch_follows_the_hosts(hosts: &Hosts, meet: &str, stays: usize) {
+    let node = |host| {
+        let command = format!(
+            "env GLOO_SOCKET_IFNAME=eth0 distctl run --nnodes 1:2 {meet} --max-restarts 1 \
+             --rdzv-conf last_call_timeout=0,keep_alive_interval=1 --node-rank {host} \
+             \"$PROJECT/crates/cli/tests/cli/run/elastic_script.py\""
+        );
+        start(&hosts.on(host, &command))
+    };
+    let mut first = node(stays);
+    first.says("restart 0, rank 0 of 1: sum 1");
+    let mut second = node(1 - stays);
+    first.says(&format!("restart 0, rank {stays} of 2: sum 3"));
+    second.says(&format!("restart 0, rank {} of 2: sum 3", 1 - stays));
+    run(&hosts.on(1 - stays, "ip addr flush dev eth0")).lines();
+    first.wait().assert_fails(0, &["lost the launcher of node", "restart 1 of 1"]);
+    first.says("restart 1, rank 0 of 1: sum 1");
+    second.wait().assert_fails(1, &["lost the store"]);
+}
+
+#[test]
+fn a_pytorch_script_restarts_as_a_host_comes_and_is_cut_off() {
+    let Some(hosts) = Hosts::new() else { skip!("network namespaces need root and iproute2") };
+    if !has_pytorch() {
+        skip!("python3 has no PyTorch");
+    }
+    pytorch_follows_the_hosts(&hosts, "--rdzv-endpoint a", 0);
+}
+
+#[test]
+#[cfg(feature = "etcd")]
+fn on_etcd_a_pytorch_script_restarts_without_node_0() {
+    use super::etcd::cluster::{self, Etcd, Place};
+    let Some(hosts) = Hosts::new() else { skip!("network namespaces need root and iproute2") };
+    if !has_pytorch() || !cluster::is_installed() {
+        skip!("needs PyTorch and etcd");
+    }
+    let wrapper = format!("nsenter --target {} --net", hosts.0[1].tree.id());
+    let wrapper = wrapper.split(' ').map(String::from).collect();
+    let _etcd =
+        Etcd::start(&[Place { wrapper, address: "10.9.0.2".into(), ports: [2379, 2380] }], &[]);
+    pytorch_follows_the_hosts(&hosts, "--rdzv-backend etcd --rdzv-endpoint 10.9.0.2", 1);
+}
+
 #[test]
 fn a_pytorch_script_runs_on_two_hosts_with_no_flag_and_other_hosts_stay_out() {
     let Some(hosts) = Hosts::new() else { skip!("network namespaces need root and iproute2") };
-    if !works("python3 -c 'import importlib.util as u; assert u.find_spec(\"torch\")'") {
+    if !has_pytorch() {
         skip!("python3 has no PyTorch");
     }
     let node = |host| {

@@ -53,6 +53,10 @@ fn bad_usage_is_refused_by_name() {
     run("PET_ROLE=trainer distctl run true").assert_fails(2, &["--role"]);
     run("distctl run --nnodes 2 --node-rank 2 true").assert_fails(1, &["--node-rank", "0 to 1"]);
     run("distctl run --nnodes 2 --node-rank 1 true").assert_fails(1, &["--master-addr"]);
+    run("distctl run --rdzv-conf protocol=https true").assert_fails(1, &["needs ca_cert"]);
+    #[cfg(not(feature = "etcd"))]
+    run("distctl run --rdzv-backend etcd-v2 --rdzv-endpoint localhost true")
+        .assert_fails(1, &["feature `etcd`"]);
     run("distctl run --join true").assert_fails(1, &["--join", "--rdzv-endpoint"]);
     run("distctl run -n 99999999999 true").assert_fails(1, &["limit"]);
     run("distctl run -n 2 ./absent").assert_fails(1, &["./absent", "No such file"]);
