@@ -37,9 +37,9 @@ impl Coordinator<'_> {
                 choice.chosen.extend(round.map(|_| arrival));
                 continue;
             };
-            let rival = arrival.card.node_rank.and_then(|rank| Some((rank, claims.get(&rank)?)));
+            let rival = arrival.card.node_rank.and_then(|rank| Some((rank, *claims.get(&rank)?)));
             let odds = round.and_then(|round| differ(round.plan.terms, "in the job", arrival));
-            if let Some(error) = odds.or(rival.map(|(rank, it)| doubled(rank, *it, arrival))) {
+            if let Some(error) = odds.or(rival.map(|(rank, it)| doubled(rank, it, arrival))) {
                 choice.refused.push((arrival, error));
                 continue;
             }
@@ -98,7 +98,9 @@ impl Coordinator<'_> {
         };
         let restart = round.and_then(|round| round.restart);
         let waited = |it: &Arrival| restart.map_or(it.at, |(_, at)| at.max(it.at)).elapsed();
-        let impatient = chosen.iter().find(|it| waited(it) >= it.card.join_timeout);
+        // A node that has only just come does not decide when a job gives up.
+        let mut owners = chosen.iter().filter(|it| round.is_none() || self.last_rank(it).is_some());
+        let impatient = owners.find(|it| waited(it) >= it.card.join_timeout);
         let since = self.enough_since.unwrap_or_else(Instant::now);
         let is_enough = chosen.len() >= terms.least;
         let is_time = chosen.len() >= terms.most

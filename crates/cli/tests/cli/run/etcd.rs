@@ -49,7 +49,7 @@ fn a_job_restarts_without_a_suspended_node_0_which_then_ends_its_workers() {
     first.signal(Signal::STOP);
     second.says("0/1 restart 1");
     first.signal(Signal::CONT);
-    first.wait().assert_fails(1, &["lease on etcd has lapsed"]);
+    first.wait().assert_fails(1, &["lost the store"]);
     assert!(!is_running(pid_in(&worker)));
     job.finish([&mut second]);
 }
