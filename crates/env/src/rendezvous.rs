@@ -21,6 +21,7 @@ impl Endpoint {
     /// Reads `host:port` or `[::1]:port`; with a `default_port`, also a host alone.
     pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self> {
         let text = text.trim();
+        refuse_login(text)?;
         let bad = |why| config_error(format!("{text:?} {why}; write HOST:PORT, or [::1]:PORT"));
         let (host, port) = match text.rsplit_once(':') {
             Some((host, port)) if parse_host(text).is_none() => {
@@ -40,6 +41,12 @@ impl fmt::Display for Endpoint {
         let Self { host, port } = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
+}
+
+/// The error does not quote `address`, which may hold a password.
+fn refuse_login(address: &str) -> Result<()> {
+    let message = "(hidden) has a login; give etcd's as etcd.user and etcd.password";
+    if address.contains('@') { Err(config_error(message)) } else { Ok(()) }
 }
 
 /// A host name or IP address with no port, less any brackets.
@@ -131,13 +138,17 @@ impl Rendezvous {
     pub(crate) fn from_url(url: &str) -> Result<Option<Self>> {
         let bad = |why: &str| config_error(format!("{url:?} {why}"));
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
-        if rest.contains('@') && !scheme.eq_ignore_ascii_case("file") {
-            // Not quoted, since it may hold a password.
-            let message = "(hidden) has a login; give etcd's as etcd.user and etcd.password";
-            return Err(config_error(message));
+        if !scheme.eq_ignore_ascii_case("file") {
+            refuse_login(url)?;
         }
-        if rest.contains('?') {
-            return Err(bad("has a query; give the rank and the world size separately"));
+        // The query is not quoted, since it may hold a password.
+        if let Some((start, _)) = url.split_once('?') {
+            let rest = match scheme.eq_ignore_ascii_case("etcd") {
+                true => "DIST_JOB_ID and the etcd.* settings",
+                false => "the rank and the world size",
+            };
+            let message = format!("\"{start}?...\" has a query; give {rest} separately");
+            return Err(config_error(message));
         }
         match scheme.to_lowercase().as_str() {
             "env" if rest.is_empty() => Ok(None),

@@ -2,7 +2,9 @@
 
 use dist_core::Result;
 
-use self::Kind::{Choice, Count, Duration, InitMethod, Name, Pause, Secret, Size, Switch, Text};
+use self::Kind::{
+    Choice, Count, Duration, InitMethod, Name, Pause, PemFile, Secret, Size, Switch, Text,
+};
 use crate::values::{parse_choice, parse_switch};
 use crate::{Rendezvous, config_error, parse_duration, parse_size};
 
@@ -25,9 +27,9 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("cpu.zero_copy_bytes", Size, None),
     ("deterministic", Switch, Some("false")),
     ("encrypt", Switch, Some("true")),
-    ("etcd.ca_cert", Text, None),
-    ("etcd.cert", Text, None),
-    ("etcd.key", Text, None),
+    ("etcd.ca_cert", PemFile, None),
+    ("etcd.cert", PemFile, None),
+    ("etcd.key", PemFile, None),
     ("etcd.password", Secret, None),
     ("etcd.user", Text, None),
     ("flight_dir", Text, None),
@@ -57,6 +59,8 @@ pub(super) enum Kind {
     Text,
     /// Text that is never shown.
     Secret,
+    /// A path. It is shown, so the file's text in its place is refused.
+    PemFile,
     /// Names in any letter case, or a path.
     Name,
     Choice(&'static [&'static str]),
@@ -78,7 +82,10 @@ impl Kind {
     pub(super) fn normalise(self, typed: &str) -> Result<String> {
         let text = typed.trim();
         Ok(match self {
-            Text | Secret => text.to_owned(),
+            PemFile if text.contains("-----BEGIN") => {
+                return Err(config_error("(hidden) is the text of a PEM file; give its path"));
+            }
+            Text | Secret | PemFile => text.to_owned(),
             Name if text.contains('/') => text.to_owned(),
             Name => text.to_lowercase().split_whitespace().collect(),
             Choice(choices) => parse_choice(text, choices)?.to_owned(),

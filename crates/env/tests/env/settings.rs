@@ -85,7 +85,15 @@ fn secrets_are_never_shown() {
     {
         shown += &load(file, words).unwrap_err().to_string();
     }
-    shown += &load("", "DIST_INIT_METHOD=etcd://me:s3cret@host").unwrap_err().to_string();
+    for url in ["etcd://me:s3cret@host", "me:s3cret@host", "etcd://host?user=me&password=s3cret"] {
+        shown += &load(&format!("init_method = '{url}'"), "").unwrap_err().to_string();
+    }
+    shown += &dist_env::Endpoint::parse("me:s3cret@host", Some(2379)).unwrap_err().to_string();
+    // A certificate's file may hold its key too.
+    for key in ["etcd.key", "etcd.cert", "etcd.ca_cert"] {
+        let pasted = format!("{key} = '''\n-----BEGIN PRIVATE KEY-----\ns3cret\n'''");
+        shown += &format!("{:?}", load(&pasted, ""));
+    }
     assert!(!shown.contains("s3cret"), "{shown}");
 }
 
