@@ -100,9 +100,13 @@ impl Run {
     }
 
     /// Enters the `last` run if it has a `ttl`, or else replaces it. `None` if another client came
-    /// in between.
+    /// in between, or the run has lapsed.
     async fn enter(cluster: &Cluster, last: i64, ttl: Option<u32>) -> Result<Option<Self>> {
         let options = &cluster.options;
+        // A lease's keys outlast it a little, and one that is about to lapse must not do so now.
+        if ttl.is_some() && !cluster.ask(|client| renew(client, last)).await?.1 {
+            return Ok(None);
+        }
         let shared_lease = if ttl.is_some() { last } else { grant(cluster).await? };
         let this = Self {
             cipher: Cipher::new(&options.credentials, shared_lease),
@@ -173,6 +177,14 @@ async fn grant(cluster: &Cluster) -> Result<i64> {
         }
     };
     Ok(cluster.ask(request).await?.1)
+}
+
+/// Says whether the lease was still there to renew.
+pub(crate) async fn renew(mut client: Client, lease: i64) -> Result<bool, etcd_client::Error> {
+    match client.lease_keep_alive(lease).await {
+        Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
+        outcome => outcome.map(|_| true),
+    }
 }
 
 async fn revoke(cluster: &Cluster, lease: i64) -> Result<()> {

@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Cluster, found};
-use crate::run::{Run, put};
+use crate::run::{Run, put, renew};
 
 /// How often a wait reads its key all the same: a member that is cut off sends no event.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -58,10 +58,7 @@ impl Session {
         let Run { own_lease, shared_lease, ttl, .. } = self.run;
         let request = |mut client: Client| async move {
             for lease in [own_lease, shared_lease] {
-                match client.lease_keep_alive(lease).await {
-                    Ok(_) | Err(etcd_client::Error::LeaseKeepAliveError(_)) => {}
-                    Err(error) => return Err(error),
-                }
+                renew(client.clone(), lease).await?;
             }
             // A leader that is cut off still answers renewals, so only a read tells the truth.
             let is_alive = Txn::new().when(self.run.is_alive());

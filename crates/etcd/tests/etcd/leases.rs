@@ -1,6 +1,7 @@
 //! How long keys last.
 
 use std::thread;
+use std::time::Duration;
 
 use dist_core::{ErrorKind, Store};
 use rustix::process::Signal;
@@ -89,6 +90,35 @@ fn a_client_that_wakes_after_its_lease_has_lapsed_can_do_nothing() {
         signal(sleeper, Signal::CONT);
         assert!(exits_well(sleeper));
         assert_eq!(store.try_get("late")?, None);
+        Ok(())
+    });
+}
+
+/// etcd deletes a lapsed lease's keys up to 500 ms late, and until then the run looks alive.
+#[test]
+fn a_job_that_starts_as_its_last_run_lapses_does_not_end_with_it() {
+    needs_etcd!();
+    dist_test::isolated(|| {
+        const JOBS: u32 = 30;
+        let etcd = Etcd::single();
+        let url = etcd.url();
+        let start = |job: u32| connect_as(&url, &job.to_string(), "the token", &BRIEF);
+        let victim = fork(|| {
+            let _stores = Vec::from_iter((0..JOBS).map(|job| start(job).unwrap()));
+            thread::sleep(LONG);
+        });
+        eventually(|| etcd.keys().len() == 2 * JOBS as usize);
+        signal(victim, Signal::KILL);
+        let restart = |job: u32| {
+            thread::sleep(Duration::from_millis(1500 + 35 * u64::from(job)));
+            let store = start(job)?;
+            thread::sleep(Duration::from_millis(700));
+            store.set("step", b"1")
+        };
+        thread::scope(|scope| {
+            let jobs = Vec::from_iter((0..JOBS).map(|job| scope.spawn(move || restart(job))));
+            jobs.into_iter().try_for_each(|job| job.join().unwrap())
+        })?;
         Ok(())
     });
 }
