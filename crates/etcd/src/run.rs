@@ -63,6 +63,7 @@ impl Run {
         let options = &cluster.options;
         let (credentials, paths) = (&options.credentials, Paths::of(&options.credentials.job_id));
         let (began, mut last_ttl) = (Deadline::after(options.timeout), i64::MAX);
+        let mut lapses_by = None;
         loop {
             let read = Txn::new().and_then([TxnOp::get(paths.header(), None)]);
             let header = found(&cluster.txn(read).await?).flatten().next();
@@ -75,7 +76,8 @@ impl Run {
                         let look =
                             |mut it: Client| async move { it.lease_time_to_live(last, None).await };
                         let ttl = cluster.ask(look).await?.1.ttl();
-                        if ttl > last_ttl || began.spent() > options.patience || began.is_over() {
+                        let lapses_by = lapses_by.get_or_insert(Deadline::after(options.patience));
+                        if ttl > last_ttl || lapses_by.is_over() || began.is_over() {
                             return Err(taken(cluster));
                         }
                         last_ttl = ttl;

@@ -1,5 +1,6 @@
 //! How long keys last.
 
+use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use dist_core::{ErrorKind, Store};
 use rustix::process::Signal;
 
 use crate::cluster::Etcd;
+use crate::retries::{Gate, relay};
 use crate::system::{KEEPALIVE, exits_well, fork, signal};
 use crate::{BRIEF, LONG, assert_fails, connect, connect_as, eventually};
 
@@ -49,6 +51,24 @@ fn a_killed_job_leaves_no_key() {
         // A successor with another token waits until that has happened.
         signal(start_victim(&etcd), Signal::KILL);
         assert_eq!(connect_as(&etcd.url(), "job", "another", &BRIEF)?.try_get("written")?, None);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_killed_job_is_waited_out_also_after_a_long_wait_for_etcd() {
+    needs_etcd!();
+    dist_test::isolated(|| {
+        let (etcd, port) = (Etcd::single(), TcpListener::bind("127.0.0.1:0")?);
+        let (victim, url) = (start_victim(&etcd), format!("etcd://{}", port.local_addr()?));
+        let successor = thread::spawn(move || connect_as(&url, "job", "another", &BRIEF));
+        // Longer than a client waits for a run to end.
+        thread::sleep(Duration::from_millis(4200));
+        signal(victim, Signal::KILL);
+        let (client, server) = (port.accept()?.0, TcpStream::connect(&etcd.endpoints[0])?);
+        relay(client.try_clone()?, server.try_clone()?, Gate::default());
+        relay(server, client, Gate::default());
+        assert_eq!(successor.join().unwrap()?.try_get("written")?, None);
         Ok(())
     });
 }

@@ -13,10 +13,10 @@ use crate::{SHORT, connect};
 
 /// While it is locked, a relay holds up all from the first bytes that name a client's key. Every
 /// request does, and of the replies those to writes.
-type Gate = Arc<Mutex<()>>;
+pub(crate) type Gate = Arc<Mutex<()>>;
 
 /// Passes the bytes on in the pieces in which they came.
-fn relay(mut from: TcpStream, mut to: TcpStream, gate: Gate) {
+pub(crate) fn relay(mut from: TcpStream, mut to: TcpStream, gate: Gate) {
     let (pieces, queue) = mpsc::channel::<Vec<u8>>();
     thread::spawn(move || {
         let mut bytes = vec![0; 4096];
