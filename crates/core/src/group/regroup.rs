@@ -207,10 +207,17 @@ impl Regrouping<'_> {
             lineage.round += 1;
             if let Some(job) = &mut lineage.job {
                 job.arrivals = survivors.arrivals;
-                job.changes += usize::from(survivors.change != Change::default());
+                job.changes += usize::from(!survivors.change.left_out.is_empty());
             }
             survivors = match formed {
                 Ok(group) => {
+                    // Only now does a newcomer's failure count against its node.
+                    if let (None, Some(job), Some(launchers)) =
+                        (self.old, lineage.job, &self.supervision.launchers)
+                    {
+                        let change = Change { admitted: vec![self.me], left_out: Vec::new() };
+                        change.publish(&**launchers, job.changes)?;
+                    }
                     _ = group.engine.world.supervision.set(self.supervision.clone());
                     *lock(&group.engine.lineage) =
                         Some(Lineage { lookout: Lookout::default(), ..lineage });
@@ -227,8 +234,9 @@ impl Regrouping<'_> {
         let (Some(job), Some(launchers)) = (lineage.job, &self.supervision.launchers) else {
             return Ok(());
         };
-        if survivors.change != Change::default() {
-            survivors.change.publish(&**launchers, job.changes)?;
+        if !survivors.change.left_out.is_empty() {
+            let change = Change { admitted: Vec::new(), ..survivors.change.clone() };
+            change.publish(&**launchers, job.changes)?;
         }
         let admission = encode(&(self.name, self.wait, lineage, survivors))?;
         let admitted = survivors.change.admitted.iter();

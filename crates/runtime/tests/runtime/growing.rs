@@ -101,25 +101,26 @@ fn newcomers_follow_the_members_and_know_that_they_are_new() {
 #[test]
 fn a_newcomer_that_gave_up_or_has_other_settings_does_not_harm_the_members() {
     let (launcher, gave_up) = (Launcher::new(), Barrier::new(3));
+    let has_tried = std::sync::OnceLock::new();
     on_threads(3, |rank| {
         if rank == 2 {
             let impatient = launcher.init(2, 2).timeout(Duration::from_secs(2)).connect();
             assert_eq!(impatient.unwrap_err().kind(), ErrorKind::Timeout);
             gave_up.wait();
             let odd = launcher.init(3, 2).set("deterministic", true).connect();
+            has_tried.set(()).unwrap();
             assert_says(&odd.unwrap_err(), &["configuration differs", "rank 3"]);
             return Ok(());
         }
         let world = launcher.init(rank, 2).connect()?;
         gave_up.wait();
         let mut group = world.group().clone();
-        // The first one's lease may outlast it by a moment.
-        while !group.broadcast_value(
-            Some(&launcher.changes().iter().any(|it| it.admitted.contains(&3))),
-            0,
-        )? {
-            group = await_newcomers(&group).and_then(|()| group.grow(LONG))?;
+        while !group.broadcast_value(Some(&has_tried.get().is_some()), 0)? {
+            if group.has_newcomers()? {
+                group = group.grow(LONG)?;
+            }
         }
+        assert!(launcher.changes().iter().all(|change| change.admitted.is_empty()));
         assert_eq!(group.all_gather_value(&rank)?, [0, 1]);
         Ok(())
     });

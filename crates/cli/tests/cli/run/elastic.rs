@@ -151,6 +151,16 @@ fn newcomers_that_are_never_admitted_do_not_touch_the_job() {
 }
 
 #[test]
+fn a_newcomer_with_other_settings_fails_alone() {
+    let job = Job::new();
+    let [mut first, mut second] = job.nodes("--nnodes 2", MEMBER);
+    first.lines(1);
+    let mut odd = job.node("--join env DIST_DETERMINISTIC=1", MEMBER);
+    odd.wait().assert_fails(1, &["configuration differs", "before it was admitted"]);
+    job.finish([&mut first, &mut second]);
+}
+
+#[test]
 fn a_fixed_job_uses_a_restart_and_waits_for_a_replacement() {
     let job = Job::new();
     let flags = "--nnodes 3 --max-restarts 2 --rdzv-conf join_timeout=5";
