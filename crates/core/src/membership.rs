@@ -53,10 +53,18 @@ impl Change {
         value.as_deref().map(decode).transpose()
     }
 
-    /// Tells the launchers, unless another rank has. At least `earlier` changes came before.
-    pub fn publish(&self, launchers: &dyn Store, earlier: usize) -> Result<()> {
-        append(launchers, CHANGES, earlier, &encode(self)?).map(drop)
+    /// Tells the launchers. They may hear it twice.
+    pub fn publish(&self, launchers: &dyn Store) -> Result<()> {
+        push(launchers, CHANGES, &encode(self)?).map(drop)
     }
+}
+
+/// [`append`], from about the end of the log.
+pub(crate) fn push(store: &dyn Store, log: &str, value: &[u8]) -> Result<usize> {
+    let hint = format!("{log}/last");
+    let from = store.try_get(&hint)?.map_or(Ok(0), |last| decode(&last))?;
+    let index = append(store, log, from, value)?;
+    store.set(&hint, &encode(&index)?).map(|()| index)
 }
 
 /// The key of an entry in a log, which has no gaps.

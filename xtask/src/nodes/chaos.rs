@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, kill_process};
 
@@ -86,6 +86,10 @@ fn run_job(plan: &Plan, built: &Path, expected: &str, log: &mut String) -> Resul
     let mut job = Job::new(built, plan.ranks.len())?;
     let mut run = || {
         disturb(plan, &mut job)?;
+        if !plan.must_finish() {
+            // No rank may be left to notice one that is stopped.
+            job.resume_after(Duration::from_secs(25));
+        }
         let statuses = job.finish()?;
         let course = judge(&job.lines, expected)?;
         // One whose ranks were all lost or left out has nothing to show for a success.

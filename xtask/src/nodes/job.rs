@@ -6,6 +6,8 @@ use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Signal, kill_process};
+
 use super::network::{Network, address};
 use super::{PROGRAM, Result};
 
@@ -116,6 +118,16 @@ impl<'a> Job<'a> {
     fn leftovers(&self) -> Vec<String> {
         let all = (0..self.network.size()).flat_map(|host| self.network.processes(host));
         all.map(|(_, name)| name).filter(|name| name != "etcd").collect()
+    }
+
+    /// Lets stopped processes go on, if the job has not ended within `time`.
+    pub(super) fn resume_after(&mut self, time: Duration) {
+        let began = Instant::now();
+        while !self.has_ended() && began.elapsed() < time {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let all = (0..self.network.size()).flat_map(|host| self.network.processes(host));
+        all.for_each(|(pid, _)| _ = kill_process(pid, Signal::CONT));
     }
 
     /// Waits until nothing of the job runs, and returns each launcher's host and status.

@@ -150,11 +150,11 @@ impl Protocol {
         let left = left.chain(group.departures.keys()).map(|&peer| (peer, Absence::Left));
         let lost = self.losses.iter().filter_map(|loss| match loss.kind {
             LossKind::Died => Some((loss.peer, Absence::Died)),
-            // Another's word would leave out both ends of a cut that is only between those two.
             LossKind::Unreachable(_) if loss.witness == self.me() => {
                 Some((loss.peer, Absence::Unreachable))
             }
-            _ => None,
+            LossKind::Unreachable(_) => Some((loss.peer, Absence::Doubted)),
+            LossKind::Reset | LossKind::Exhausted(_) => None,
         });
         let rank = |(peer, how)| Some((group.members.rank_of(peer)?, how));
         left.chain(lost).filter_map(rank).collect()

@@ -225,7 +225,9 @@ pub enum Derivation<'a> {
 )]
 #[non_exhaustive]
 pub enum Absence {
-    /// It may be running behind a cut network.
+    /// Another rank has said that it cannot reach it.
+    Doubted,
+    /// This rank cannot reach it. It may be running behind a cut network.
     Unreachable,
     /// Its process has ended.
     Died,

@@ -2,32 +2,37 @@
 //!
 //! A newcomer leases its key and adds itself to a log. Members admit those in the log by regrouping.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use super::Group;
-use super::regroup::{Admission, Regrouping, Terms, admission_key};
-use crate::membership::{Supervision, alive_key, append, entry_key};
+use super::connecting::Connecting;
+use super::regroup::{RoundId, Terms, admission_key, is_loss};
+use super::survivors::Survivors;
+use crate::membership::{Supervision, alive_key, entry_key, push};
 use crate::rollcall::{decode, encode};
 use crate::store::get_within;
 use crate::{Backends, Error, ErrorKind, GroupOptions, Result, Store, lock};
 
+/// Its entries are a rank, and how often that has tried before.
 const ARRIVALS: &str = "arrivals";
+const MOST_TRIES: usize = 4;
 /// How often rank 0 looks at the store, and how long it waits there for an answer.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 const LOOK_FOR: Duration = Duration::from_millis(1);
 
-/// The living newcomers from entry `from` of the log on, and the number of entries.
-pub(super) fn waiting(store: &dyn Store, from: usize) -> Result<(Vec<usize>, usize)> {
-    let mut ranks = Vec::new();
-    while let Some(rank) = store.try_get(&entry_key(ARRIVALS, from + ranks.len()))? {
-        ranks.push(decode(&rank)?);
+/// The living newcomers from entry `from` of the log on, each with its entry, and the log's length.
+pub(super) fn waiting(store: &dyn Store, from: usize) -> Result<(BTreeMap<usize, usize>, usize)> {
+    let (mut entries, mut end) = (BTreeMap::new(), from);
+    while let Some(arrival) = store.try_get(&entry_key(ARRIVALS, end))? {
+        entries.insert(decode::<(usize, usize)>(&arrival)?.0, end);
+        end += 1;
     }
-    let end = from + ranks.len();
     let mut leases =
-        store.multi_get(&Vec::from_iter(ranks.iter().copied().map(alive_key)))?.into_iter();
-    ranks.retain(|_| leases.next().is_some_and(|lease| !lease.is_empty()));
-    Ok((ranks, end))
+        store.multi_get(&Vec::from_iter(entries.keys().copied().map(alive_key)))?.into_iter();
+    entries.retain(|_, _| leases.next().is_some_and(|lease| !lease.is_empty()));
+    Ok((entries, end))
 }
 
 /// Rank 0's view of the log. It looks on a thread, so that a slow store does not slow the steps.
@@ -66,7 +71,7 @@ impl Group {
         self.engine.owner.check()?;
         let mut answer = [false];
         if let Some(lineage) = lock(&self.engine.lineage).as_mut().filter(|_| self.rank() == 0) {
-            let from = lineage.job.as_ref().map(|job| job.arrivals);
+            let from = lineage.arrivals;
             answer[0] = from.is_some_and(|it| lineage.lookout.look(&self.engine.world.store, it));
         }
         self.broadcast(&mut answer, 0).map(|()| answer[0])
@@ -87,7 +92,7 @@ impl Group {
     #[doc(hidden)]
     pub fn supervise(&self, supervision: Supervision) {
         if let Some(lineage) = &mut *lock(&self.engine.lineage) {
-            lineage.job = supervision.launchers.is_some().then(Default::default);
+            lineage.arrivals = supervision.launchers.is_some().then_some(0);
         }
         _ = self.engine.world.supervision.set(supervision);
     }
@@ -103,29 +108,37 @@ impl Group {
         supervision: Supervision,
     ) -> Result<Self> {
         options.credentials.check_listener(options.address)?;
-        append(&*store, ARRIVALS, 0, &encode(&me)?)?;
-        let Some(admission) = get_within(&*store, &admission_key(me), options.timeout)? else {
-            let message = format!(
-                "rank {me} was not admitted within {:?}; the running ranks must call `grow`",
-                options.timeout
-            );
-            return Err(Error::new(ErrorKind::Timeout, message).with_peer(me));
-        };
-        let Admission { name, wait, lineage, survivors } = decode(&admission)?;
-        store.delete(&admission_key(me))?;
-        let (terms, old) = (Terms { least: None, admits: true }, None);
-        let (backends, options, supervision) = (&backends, &options, &supervision);
-        let regrouping = Regrouping {
-            name: &name,
-            me,
-            store: &store,
-            backends,
-            options,
-            supervision,
-            terms,
-            wait,
-            old,
-        };
-        regrouping.connect_until_formed(lineage, survivors)
+        let mut tries = 0;
+        loop {
+            let entry = push(&*store, ARRIVALS, &encode(&(me, tries))?)?;
+            let (name, wait, round, survivors) =
+                await_admission(&*store, me, entry, options.timeout)?;
+            let (store, backends, options, supervision) =
+                (&store, &backends, &options, &supervision);
+            let connecting =
+                Connecting { name: &name, me, store, backends, options, supervision, wait };
+            tries += 1;
+            match connecting.form(&round, &survivors, None, &mut None) {
+                Err(error) if is_loss(&error) && tries < MOST_TRIES => {}
+                outcome => return outcome,
+            }
+        }
     }
+}
+
+/// The group's name, the members' `wait`, and the round that has listed `me` for this `entry` of the log.
+fn await_admission(
+    store: &dyn Store,
+    me: usize,
+    entry: usize,
+    timeout: Duration,
+) -> Result<(String, Duration, RoundId, Survivors)> {
+    let admission = get_within(store, &admission_key(entry), timeout)?.ok_or_else(|| {
+        let message = format!(
+            "rank {me} was not admitted within {timeout:?}; the running ranks must call `grow`"
+        );
+        Error::new(ErrorKind::Timeout, message).with_peer(me)
+    })?;
+    store.delete(&admission_key(entry))?;
+    decode(&admission)
 }

@@ -3,6 +3,7 @@
 mod blocking;
 mod coalesce;
 mod comparisons;
+mod connecting;
 mod device;
 mod engine;
 mod form;

@@ -9,8 +9,6 @@ use crate::backend::Absence;
 pub(super) struct Report {
     pub(super) terms: Terms,
     pub(super) is_first_try: bool,
-    /// Whether it has never been in a group.
-    pub(super) is_new: bool,
     pub(super) absences: Vec<(usize, Absence)>,
 }
 
@@ -28,8 +26,6 @@ pub(super) struct Quorum {
     pub(super) needed: usize,
     /// How many are not known to have ended.
     living: usize,
-    has_member: bool,
-    pub(super) has_newcomer: bool,
     pub(super) of_one_group: bool,
     pub(super) admits: bool,
 }
@@ -48,9 +44,12 @@ impl Quorum {
         }
         let has_reported = Vec::from_iter(reports.iter().map(Option::is_some));
         drop_the_cut_off(&mut reports);
-        for &(rank, how) in reports.iter().flatten().flat_map(|report| &report.absences) {
-            if let Some(known) = absences.get_mut(rank) {
-                *known = Some(how).max(*known);
+        let doubts = doubts(&reports);
+        for (reporter, report) in reports.iter().enumerate() {
+            // That a rank is out of reach may be the fault of one that is in doubt itself.
+            let least = if doubts[reporter] > 0 { Absence::Died } else { Absence::Unreachable };
+            for (rank, how) in claims(*report, size).filter(|&(_, how)| how >= least) {
+                absences[rank] = absences[rank].max(Some(how));
             }
         }
         let ranks =
@@ -67,49 +66,61 @@ impl Quorum {
             }),
             needed: needed.unwrap_or(1).max(1),
             living,
-            has_member: kept().any(|it| !it.is_new),
-            has_newcomer: kept().any(|it| it.is_new),
             of_one_group: kept().all(|it| it.is_first_try && !it.terms.admits),
             admits: kept().all(|it| it.terms.admits),
         }
     }
 
     pub(super) fn is_met(&self) -> bool {
-        self.kept.len() >= self.needed && self.has_member
+        self.kept.len() >= self.needed
     }
 
     /// Whether it would not be met even if all came who can.
     pub(super) fn is_hopeless(&self) -> bool {
-        self.living < self.needed || self.living == self.kept.len() && !self.has_member
+        self.living < self.needed
     }
 }
 
+fn claims(report: Option<&Report>, size: usize) -> impl Iterator<Item = (usize, Absence)> {
+    report.into_iter().flat_map(|it| &it.absences).copied().filter(move |&(rank, _)| rank < size)
+}
+
+/// For each rank, how many call it absent, at first or second hand.
+fn doubts(reports: &[Option<&Report>]) -> Vec<usize> {
+    let mut all = vec![0; reports.len()];
+    let claims = reports.iter().flat_map(|&report| claims(report, reports.len()));
+    claims.for_each(|(rank, _)| all[rank] += 1);
+    all
+}
+
 /// A rank that is cut off from its peers can report all the same, and calls them absent. But more
-/// call it so. The one that most do goes first, and its word with it.
+/// have heard that it is. Of two that cannot reach each other that one goes, and its word with it.
 fn drop_the_cut_off(reports: &mut [Option<&Report>]) {
-    let mut accusers = vec![0_isize; reports.len()];
-    let count = |accusers: &mut [isize], report: &Report, sign: isize| {
-        for &(rank, _) in &report.absences {
-            accusers.get_mut(rank).into_iter().for_each(|count| *count += sign);
-        }
-    };
-    reports.iter().flatten().for_each(|report| count(&mut accusers, report, 1));
-    let mut accused = Vec::from_iter((0..reports.len()).filter(|&rank| reports[rank].is_some()));
     loop {
-        accused.retain(|&rank| accusers[rank] > 0 && reports[rank].is_some());
-        let Some(&worst) = accused.iter().max_by_key(|&&rank| accusers[rank]) else { return };
-        reports[worst].take().inspect(|report| count(&mut accusers, report, -1));
+        let (size, doubts) = (reports.len(), doubts(reports));
+        let accused = |rank: usize| {
+            claims(reports[rank], size).filter(|it| it.1 > Absence::Doubted).map(|it| it.0)
+        };
+        let conflicts = (0..size).flat_map(|rank| {
+            accused(rank)
+                .filter(|&other| reports[other].is_some())
+                .flat_map(move |other| [rank, other])
+        });
+        let Some(worst) = conflicts.max_by_key(|&it| (doubts[it], accused(it).count(), it)) else {
+            return;
+        };
+        reports[worst] = None;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::Absence::{Died, Left, Unreachable};
+    use crate::backend::Absence::{Died, Doubted, Left, Unreachable};
 
     fn says(absences: &[(usize, Absence)]) -> Option<Report> {
         let terms = Terms { least: None, admits: false };
-        Some(Report { terms, is_first_try: true, is_new: false, absences: absences.to_vec() })
+        Some(Report { terms, is_first_try: true, absences: absences.to_vec() })
     }
 
     fn count(reports: &[Option<Report>]) -> Quorum {
@@ -126,10 +137,13 @@ mod tests {
 
     #[test]
     fn a_rank_that_is_cut_off_cannot_vote_the_others_out() {
-        let alone = || says(&[(0, Unreachable), (1, Unreachable)]);
-        assert!(!count(&[None, None, alone()]).is_met());
-        let quorum = count(&[says(&[(2, Unreachable)]), says(&[(2, Unreachable)]), alone()]);
-        assert!(quorum.is_met() && quorum.kept == [0, 1] && quorum.left_out == [2]);
+        let (witness, hearer) = (|| says(&[(0, Unreachable)]), || says(&[(0, Doubted)]));
+        for accused in [&[(1, Unreachable)][..], &[(1, Unreachable), (2, Unreachable)]] {
+            assert!(!count(&[says(accused), None, None]).is_met());
+            let quorum = count(&[says(accused), witness(), hearer()]);
+            assert!(quorum.is_met() && quorum.kept == [1, 2] && quorum.left_out == [0]);
+        }
+        assert_eq!(count(&[says(&[(1, Unreachable)]), None, hearer()]).awaited, [1]);
     }
 
     #[test]
@@ -137,12 +151,5 @@ mod tests {
         let reports = [says(&[(1, Unreachable)]), None];
         assert!(!count(&reports).is_met() && !count(&reports).is_hopeless());
         assert!(Quorum::of(&reports, [(1, Died)].into_iter()).is_met());
-    }
-
-    #[test]
-    fn newcomers_do_not_go_on_by_themselves() {
-        let newcomer = says(&[(0, Died)]).map(|report| Report { is_new: true, ..report });
-        let quorum = count(&[None, newcomer]);
-        assert!(!quorum.is_met() && quorum.is_hopeless());
     }
 }

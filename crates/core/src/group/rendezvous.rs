@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::form::Founding;
+use super::regroup::is_loss;
 use crate::backend::{Backends, FailureWatch, disagreement, fingerprint};
 use crate::rollcall::{decode, encode};
 use crate::{Error, ErrorKind, GroupOptions, Result, RollCall, Store};
@@ -68,17 +69,17 @@ pub(super) fn watch(store: Arc<dyn Store>, parent: FailureWatch) -> FailureWatch
 /// Tells the other members why `rank` gives up, and returns the first such cause.
 pub(super) fn share(store: &dyn Store, rank: usize, error: Error) -> Error {
     let mut told = error.clone().reported_by(rank);
-    if error.peer().is_none() && !is_second_hand(&error) && error.kind() != ErrorKind::Mismatch {
+    if error.peer().is_none() && !is_loss(&error) && error.kind() != ErrorKind::Mismatch {
         told = told.with_peer(rank);
     }
     let first = || decode(&store.compare_set(FAILURE, b"", &encode(&told).ok()?).ok()??).ok();
-    first().filter(|first| *first != told && is_second_hand(&error)).unwrap_or(error)
+    first().filter(|first| *first != told && is_loss(&error)).unwrap_or(error)
 }
 
 /// The failure of `parent`, if `error` may be no more than its echo.
 pub(super) fn trace(error: Error, parent: &FailureWatch) -> Error {
     let started = Instant::now();
-    while is_second_hand(&error) {
+    while is_loss(&error) {
         if let Some(cause) = parent.get() {
             return cause;
         }
@@ -89,8 +90,4 @@ pub(super) fn trace(error: Error, parent: &FailureWatch) -> Error {
         std::thread::sleep(Duration::from_millis(5));
     }
     error
-}
-
-fn is_second_hand(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Timeout | ErrorKind::Aborted)
 }

@@ -3,7 +3,7 @@
 //! Each rank reports, and waits for the list. One of them reads the reports, and shows that it
 //! lives by changing `reader`. Whoever finds that key unchanged takes over.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
@@ -32,11 +32,10 @@ pub(super) struct Survivors {
     pub(super) members: Vec<usize>,
     /// Whether all shrink straight from one group, which a backend may then reuse.
     pub(super) of_one_group: bool,
-    /// Whether any has never been in a group.
-    pub(super) has_newcomer: bool,
     pub(super) change: Change,
-    /// How many entries of the log of arrivals have been dealt with.
-    pub(super) arrivals: usize,
+    /// Those of the admitted in the log of arrivals, and how many of all have been dealt with.
+    pub(super) entries: Vec<usize>,
+    pub(super) arrivals: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,9 +43,9 @@ struct List {
     /// Indices into the round's candidates.
     kept: Vec<RangeInclusive<usize>>,
     of_one_group: bool,
-    has_newcomer: bool,
     change: Change,
-    arrivals: usize,
+    entries: Vec<usize>,
+    arrivals: Option<usize>,
 }
 
 /// Whether any rank has reported to the round with these `keys`.
@@ -73,20 +72,14 @@ pub(super) struct Round<'a> {
 }
 
 impl Round<'_> {
-    pub(super) fn agree(
-        &self,
-        terms: Terms,
-        is_first_try: bool,
-        is_new: bool,
-    ) -> Result<Survivors> {
-        let report = Report { terms, is_first_try, is_new, absences: self.known(&[]) };
+    pub(super) fn agree(&self, terms: Terms, is_first_try: bool) -> Result<Survivors> {
+        let report = Report { terms, is_first_try, absences: self.known(&[]) };
         self.keys.set(&self.me.to_string(), &encode(&report)?)?;
-        let List { kept, of_one_group, has_newcomer, change, arrivals } =
-            decode(&self.await_list()?)?;
+        let List { kept, of_one_group, change, entries, arrivals } = decode(&self.await_list()?)?;
         self.keys.delete(&self.me.to_string())?;
         let kept = kept.into_iter().filter_map(|ranks| self.candidates.get(ranks)).flatten();
         let members = kept.chain(&change.admitted).copied().collect();
-        Ok(Survivors { members, of_one_group, has_newcomer, change, arrivals })
+        Ok(Survivors { members, of_one_group, change, entries, arrivals })
     }
 
     fn globals(&self, indices: &[usize]) -> Vec<usize> {
@@ -95,8 +88,9 @@ impl Round<'_> {
 
     /// This rank's absences, by index.
     fn known(&self, missing: &[usize]) -> Vec<(usize, Absence)> {
-        let known: HashMap<_, _> =
-            (self.absences)(&self.globals(missing)).into_iter().rev().collect();
+        let mut known = (self.absences)(&self.globals(missing));
+        known.sort_unstable();
+        let known = HashMap::<_, _>::from_iter(known);
         let others = self.candidates.iter().enumerate().filter(|(_, rank)| **rank != self.me);
         others.filter_map(|(index, rank)| Some((index, *known.get(rank)?))).collect()
     }
@@ -164,19 +158,20 @@ impl Round<'_> {
             // Those who are absent may have taken their reports away, having got the list.
             return self.keys.try_get(LIST)?.ok_or_else(|| self.too_few(quorum));
         }
-        let (mut admitted, arrivals) = match self.arrivals {
-            Some(from) if quorum.admits => waiting(self.world, from)?,
-            from => (Vec::new(), from.unwrap_or(0)),
+        let (mut waiting, arrivals) = match self.arrivals {
+            Some(from) if quorum.admits => {
+                waiting(self.world, from).map(|(all, end)| (all, Some(end)))?
+            }
+            from => (BTreeMap::new(), from),
         };
-        let mut present: HashSet<_> = self.candidates.iter().copied().collect();
-        admitted.retain(|&rank| present.insert(rank));
-        admitted.sort_unstable();
+        self.candidates.iter().for_each(|rank| _ = waiting.remove(rank));
+        let (admitted, entries) = waiting.into_iter().unzip();
         let runs = quorum.kept.chunk_by(|a, b| a + 1 == *b);
         let list = List {
             kept: runs.map(|run| run[0]..=run[run.len() - 1]).collect(),
             of_one_group: quorum.of_one_group,
-            has_newcomer: quorum.has_newcomer || !admitted.is_empty(),
             change: Change { admitted, left_out: self.globals(&quorum.left_out) },
+            entries,
             arrivals,
         };
         Ok(self.keys.compare_set(LIST, b"", &encode(&list)?)?.unwrap_or_default())
@@ -184,12 +179,9 @@ impl Round<'_> {
 
     fn too_few(&self, quorum: &Quorum) -> Error {
         let Quorum { kept, needed, absent, .. } = quorum;
-        let (count, kept) = (kept.len(), name_ranks(self.globals(kept)));
+        let kept = name_ranks(self.globals(kept));
         let Some(&first) = absent.first().filter(|_| !quorum.is_hopeless()) else {
-            let message = match count >= *needed {
-                true => format!("no member is left to admit the newcomers, {kept}"),
-                false => format!("the new group needs {needed} ranks, but fewer are left"),
-            };
+            let message = format!("the new group needs {needed} ranks, but fewer are left");
             return Error::new(ErrorKind::PeerLost, message);
         };
         let message = format!(

@@ -1,11 +1,13 @@
 //! Newcomers, with threads for ranks and the test in the launcher's place.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use dist_runtime::auth::{Credentials, Token};
-use dist_runtime::membership::Change;
+use dist_runtime::membership::{Change, alive_key, append};
 use dist_runtime::topology::{Axis, Sizes};
 use dist_runtime::{
     Engine, EngineConfig, Environment, ErrorKind, Group, Init, PrefixStore, Result,
@@ -94,36 +96,57 @@ fn newcomers_follow_the_members_and_know_that_they_are_new() {
         let mut admitted =
             Vec::from_iter(launcher.changes().into_iter().flat_map(|it| it.admitted));
         admitted.sort_unstable();
+        admitted.dedup();
         assert_eq!(admitted, Vec::from_iter(first..first + 3));
     }
 }
 
 #[test]
 fn a_newcomer_that_gave_up_or_has_other_settings_does_not_harm_the_members() {
-    let (launcher, gave_up) = (Launcher::new(), Barrier::new(3));
-    let has_tried = std::sync::OnceLock::new();
+    let (launcher, gave_up, is_refused) =
+        (Launcher::new(), Barrier::new(3), AtomicBool::new(false));
     on_threads(3, |rank| {
         if rank == 2 {
             let impatient = launcher.init(2, 2).timeout(Duration::from_secs(2)).connect();
             assert_eq!(impatient.unwrap_err().kind(), ErrorKind::Timeout);
             gave_up.wait();
             let odd = launcher.init(3, 2).set("deterministic", true).connect();
-            has_tried.set(()).unwrap();
+            is_refused.store(true, Relaxed);
             assert_says(&odd.unwrap_err(), &["configuration differs", "rank 3"]);
             return Ok(());
         }
         let world = launcher.init(rank, 2).connect()?;
         gave_up.wait();
         let mut group = world.group().clone();
-        while !group.broadcast_value(Some(&has_tried.get().is_some()), 0)? {
+        while !group.broadcast_value(Some(&is_refused.load(Relaxed)), 0)? {
             if group.has_newcomers()? {
                 group = group.grow(LONG)?;
             }
         }
-        assert!(launcher.changes().iter().all(|change| change.admitted.is_empty()));
         assert_eq!(group.all_gather_value(&rank)?, [0, 1]);
         Ok(())
     });
+}
+
+#[test]
+fn a_newcomer_that_hangs_has_no_vote_and_the_other_is_admitted_next_time() {
+    let launcher = Launcher::new();
+    on_threads(2, |rank| {
+        let world = launcher.init(rank, 1).connect()?;
+        if rank == 0 {
+            let store = world.job().store();
+            // Rank 7 arrives for the first time, and does no more.
+            store.lease(&alive_key(7), b"+")?;
+            append(&*store, "arrivals", 0, &[7, 0])?;
+            store.get("arrivals/1", LONG)?;
+            let alone = world.grow(Duration::from_secs(1))?;
+            assert_eq!(alone.members(), [0]);
+            return grow_to(alone, 2)?.barrier();
+        }
+        assert_eq!(world.members(), [0, 1]);
+        world.barrier()
+    });
+    assert!(launcher.changes().iter().all(|it| it.admitted == [1] && it.left_out.is_empty()));
 }
 
 #[test]
