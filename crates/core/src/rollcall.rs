@@ -234,7 +234,6 @@ impl<'a> RollCall<'a> {
     }
 
     fn announce_failure(&self, session: &str, opening: &[u8], error: &Error) -> Result<()> {
-        self.store.set(&failure_key(session), &self.for_others(error)?)?;
         if error.kind() == ErrorKind::Mismatch {
             let (failed, mut cards) = (Instant::now(), self.cards(session)?);
             while let Some(key) = cards.awaited(|_| true) {
@@ -245,10 +244,12 @@ impl<'a> RollCall<'a> {
                 cards.read()?;
             }
         }
+        // In one write: an open session with a failure would fail the next run's early ranks.
+        let mut changes = vec![(failure_key(session), Some(self.for_others(error)?))];
         if self.store.try_get(OPEN)?.as_deref() == Some(opening) {
-            self.store.delete(OPEN)?;
+            changes.push((OPEN.to_owned(), None));
         }
-        Ok(())
+        self.store.multi_write(&changes)
     }
 
     fn follow(&self, me: &Entry, on_opening: &dyn Fn() -> Result<()>) -> Result<(String, Vec<u8>)> {

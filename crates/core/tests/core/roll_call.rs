@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use dist_core::{Error, ErrorKind, MemoryStore, Result, RollCall};
+use dist_core::{Error, ErrorKind, MemoryStore, Result, RollCall, Store};
 
 const LONG: Duration = Duration::from_secs(60);
 
@@ -67,5 +67,59 @@ fn rank_zeros_refusal_reaches_every_rank() {
         let refuse = |_: Vec<(_, usize)>| Err::<Vec<usize>, _>(refusal.clone());
         assert_eq!(RollCall::new(&store, 0, 2, "here", LONG).run(0, refuse), Err(refusal.clone()));
         assert_eq!(follower.join().unwrap(), [Err(refusal.clone().reported_by(0))]);
+    });
+}
+
+/// Its user dies in the first long wait, which is rank 0's for ranks that are still to hear of an error.
+#[derive(Debug)]
+struct DiesWaiting<'a>(&'a MemoryStore);
+
+impl Store for DiesWaiting<'_> {
+    fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
+        assert!(timeout < Duration::from_secs(1), "rank 0 crashes");
+        self.0.get(key, timeout)
+    }
+
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.0.set(key, value)
+    }
+
+    fn try_get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.0.try_get(key)
+    }
+
+    fn add(&self, key: &str, delta: i64) -> Result<i64> {
+        self.0.add(key, delta)
+    }
+
+    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.0.compare_set(key, expected, desired)
+    }
+
+    fn delete(&self, key: &str) -> Result<bool> {
+        self.0.delete(key)
+    }
+}
+
+#[test]
+fn the_error_of_a_crashed_run_is_not_the_next_ones() {
+    let store = MemoryStore::new();
+    let dying = DiesWaiting(&store);
+    std::thread::scope(|threads| {
+        threads.spawn(|| meet(&store, &[(1, 2)], Duration::from_secs(1)));
+        let leader = RollCall::new(&dying, 0, 3, "old", LONG);
+        let crashed = threads.spawn(move || leader.run(0, |_: Vec<(_, usize)>| Ok(vec![0; 3])));
+        assert!(crashed.join().is_err());
+    });
+    let left_behind = store.key_count();
+    std::thread::scope(|threads| {
+        let early = threads.spawn(|| meet(&store, &[(1, 3), (2, 3)], LONG));
+        while store.key_count() == left_behind {
+            std::thread::yield_now();
+        }
+        std::thread::sleep(Duration::from_millis(200));
+        let met = meet(&store, &[(0, 3)], Duration::from_secs(10));
+        let met = met.into_iter().chain(early.join().unwrap());
+        assert_eq!(met.map(|met| met.unwrap().1).collect::<Vec<_>>(), [3, 4, 5]);
     });
 }
