@@ -1,13 +1,15 @@
 //! What a world and its launchers tell each other as ranks are lost and admitted.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::backend::{FailureWatch, name_ranks};
 use crate::rollcall::{decode, encode};
 use crate::store::get_within;
-use crate::{Result, Store};
+use crate::{Error, ErrorKind, Result, Store};
 
 /// Whether each rank has leased its [`alive_key`] in the world's store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +30,35 @@ pub struct Supervision {
     pub leases: Leases,
     /// The keys that the launchers of this attempt read.
     pub launchers: Option<Arc<dyn Store>>,
+}
+
+impl Supervision {
+    /// Shows a rank that the launchers have [lost](announce_loss) before its `init` had returned.
+    pub fn early_loss(&self) -> FailureWatch {
+        let launchers = self.launchers.clone();
+        FailureWatch::new(move || decode(&launchers.as_ref()?.try_get(EARLY_LOSS).ok()??).ok())
+    }
+
+    /// From now on, the loss of `rank` fails no other rank's `init`.
+    pub fn finish_init(&self, rank: usize) -> Result<()> {
+        self.launchers.iter().try_for_each(|it| it.set(&entry_key(READY, rank), b"+"))
+    }
+}
+
+const READY: &str = "ready";
+const EARLY_LOSS: &str = "early_loss";
+
+/// For launchers that go on without these of an attempt's first `ranks`. Ends the `init` of the
+/// others, if that needs any of them.
+pub fn announce_loss(launchers: &dyn Store, ranks: Range<usize>) -> Result<()> {
+    let keys = Vec::from_iter(ranks.clone().map(|rank| entry_key(READY, rank)));
+    let marks = ranks.zip(launchers.multi_get(&keys)?);
+    let early = Vec::from_iter(marks.filter(|(_, mark)| mark.is_empty()).map(|(rank, _)| rank));
+    let Some(&first) = early.first() else { return Ok(()) };
+    let message =
+        format!("the world cannot form without {}, which the job lost", name_ranks(early));
+    let error = Error::new(ErrorKind::PeerLost, message).with_peer(first);
+    launchers.compare_set(EARLY_LOSS, b"", &encode(&error)?).map(drop)
 }
 
 /// The key that shows that the rank with this global number can still reach the store.

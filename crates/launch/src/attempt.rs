@@ -47,6 +47,8 @@ struct Worker {
 
 struct Workers {
     guard: Guard,
+    /// All that this node has had.
+    ranks: Vec<usize>,
     /// By process id.
     running: HashMap<u32, Worker>,
     /// The newcomers of all nodes that are known to have been admitted.
@@ -79,6 +81,7 @@ impl Attempt<'_> {
     fn try_run(&self, command: &mut Commands<'_>) -> Result<Report> {
         let mut workers = Workers {
             guard: Guard::new()?,
+            ranks: (self.share.first_rank..).take(self.launch.nproc_per_node).collect(),
             running: HashMap::new(),
             admitted: HashSet::new(),
             in_doubt: Vec::new(),
@@ -206,13 +209,7 @@ impl Attempt<'_> {
                 Some(Event::News(attempt, news)) if attempt == self.share.attempt => match news {
                     News::Stop => self.on_stop(workers),
                     News::Changed(change) => self.on_change(workers, &change),
-                    News::Looked(rank) => {
-                        for (failure, _) in workers.in_doubt.extract_if(.., |it| it.0.rank == rank)
-                        {
-                            log::warn!("{failure} before it was admitted; the job goes on");
-                            workers.unadmitted.push(failure);
-                        }
-                    }
+                    News::Looked(rank) => self.on_unadmitted(workers, rank),
                     News::Replace { local_rank, rank } if workers.phase == Phase::Running => {
                         workers.awaited = workers.awaited.saturating_sub(1);
                         let mut relay = self.relay();
@@ -222,7 +219,10 @@ impl Attempt<'_> {
                             workers,
                             &mut relay,
                         ) {
-                            Ok(()) => relaying.add(relay),
+                            Ok(()) => {
+                                workers.ranks.push(rank);
+                                relaying.add(relay);
+                            }
                             Err(error) => {
                                 log::warn!("local rank {local_rank} is not replaced: {error}");
                                 self.cluster.note_exit(attempt, rank, false);
@@ -290,13 +290,31 @@ impl Attempt<'_> {
             return self.end_job(workers);
         }
         log::warn!("{failure}; the job goes on");
-        if self.launch.replace && is_running {
+        if failure.rank < self.share.world_size {
+            self.cluster.announce_loss(self.share.attempt, failure.rank);
+        }
+        self.replace(workers, &failure, local_rank);
+        workers.allowed.push(failure);
+    }
+
+    /// These have a count of their own, so that they cannot bring the job closer to its end.
+    fn on_unadmitted(&self, workers: &mut Workers, rank: usize) {
+        let Some(at) = workers.in_doubt.iter().position(|it| it.0.rank == rank) else { return };
+        let (failure, local_rank) = workers.in_doubt.remove(at);
+        log::warn!("{failure} before it was admitted; the job goes on");
+        if workers.unadmitted.len() < self.launch.max_failures {
+            self.replace(workers, &failure, local_rank);
+        }
+        workers.unadmitted.push(failure);
+    }
+
+    fn replace(&self, workers: &mut Workers, failure: &Failure, local_rank: usize) {
+        if self.launch.replace && workers.phase == Phase::Running {
             // Its children may hold the device.
             workers.guard.kill_group(failure.pid);
             workers.awaited += 1;
             self.cluster.replace(self.share.attempt, failure.rank, local_rank);
         }
-        workers.allowed.push(failure);
     }
 
     fn end_job(&self, workers: &mut Workers) {
@@ -307,8 +325,7 @@ impl Attempt<'_> {
 
     /// A node that has joined and was never admitted ends alone.
     fn raise_alarm(&self, workers: &Workers) {
-        let mut ranks = (self.share.first_rank..).take(self.launch.nproc_per_node);
-        if ranks.any(|rank| self.is_member(workers, rank)) {
+        if workers.ranks.iter().any(|&rank| self.is_member(workers, rank)) {
             self.cluster.raise_alarm(self.share.attempt);
         }
     }

@@ -48,8 +48,12 @@ impl Job {
         let group = match self.is_newcomer {
             true => Group::enter(backends.clone(), store, rank, options, supervision)?,
             false => {
-                Group::connect_after(session, name, backends.clone(), store, rank, size, options)
-                    .inspect(|group| group.supervise(supervision))?
+                let (after, backends) = ((session, supervision.early_loss()), backends.clone());
+                let group =
+                    Group::connect_after(after, name, backends, store, rank, size, options)?;
+                supervision.finish_init(rank)?;
+                group.supervise(supervision);
+                group
             }
         };
         Ok(World { group, job: self, backends })

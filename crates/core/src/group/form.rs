@@ -209,14 +209,15 @@ impl Group {
         size: usize,
         options: GroupOptions,
     ) -> Result<Self> {
-        Self::connect_after(None, WORLD, backends, store, rank, size, options)
+        Self::connect_after(Default::default(), WORLD, backends, store, rank, size, options)
     }
 
     /// [`connect`](Self::connect), less its roll call if all ranks give the `session` of one that
     /// found their [terms](Backends::terms) equal. Errors call the group `name`.
+    /// A failure that `until` shows ends its waits.
     #[doc(hidden)]
     pub fn connect_after(
-        session: Option<String>,
+        (session, until): (Option<String>, FailureWatch),
         name: &str,
         backends: Backends,
         store: Arc<dyn Store>,
@@ -240,9 +241,9 @@ impl Group {
             store,
             origin: None,
             wait: options.timeout,
-            parent_failure: FailureWatch::default(),
+            parent_failure: until.clone(),
         };
-        let meet = || founding.meet(&meeting, &backends, &options, &FailureWatch::default());
+        let meet = || founding.meet(&meeting, &backends, &options, &until);
         let id = session.map_or_else(meet, Ok)?;
         founding.found_world(id, backends, options)
     }

@@ -1,7 +1,5 @@
 //! TLS, logins, tokens, and what a reader of etcd sees.
 
-use std::process::Command;
-
 use dist_core::ErrorKind::{Config, Timeout, Unauthorized};
 use dist_core::Store;
 use dist_core::auth::Credentials;
@@ -72,22 +70,8 @@ fn tls_with_client_certificates() {
         dist_test::skip!("needs openssl");
     }
     let folder = tempfile::tempdir().unwrap();
-    let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE \
-                  -addext subjectAltName=IP:127.0.0.1";
-    for (name, more) in [("ca", ""), ("stranger", ""), ("server", signed), ("client", signed)] {
-        let request = format!(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} \
-             -keyout {name}.key -out {name}.pem {more}"
-        );
-        let mut openssl = Command::new("openssl");
-        let made = openssl.args(request.split_whitespace()).current_dir(&folder).output().unwrap();
-        assert!(made.status.success(), "{made:?}");
-    }
+    let (etcd, plain) = (Etcd::with_tls(folder.path()), Etcd::single());
     let path = |name: &str| folder.path().join(name).display().to_string();
-    let [ca, cert, key] = ["ca.pem", "server.pem", "server.key"].map(path);
-    let flags =
-        ["--client-cert-auth", "--trusted-ca-file", &ca, "--cert-file", &cert, "--key-file", &key];
-    let (etcd, plain) = (Etcd::start(&[Place::on_loopback()], &flags), Etcd::single());
     let with = |etcd: &Etcd, timeout, files: &[&str]| {
         let paths = Vec::from_iter(files.iter().copied().map(path));
         let keys = ["etcd.ca_cert", "etcd.cert", "etcd.key"].into_iter();

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::net::TcpListener;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
@@ -51,6 +52,35 @@ impl Etcd {
     /// One member on loopback.
     pub(crate) fn single() -> Self {
         Self::start(&[Place::on_loopback()], &[])
+    }
+
+    /// One that asks for a client's certificate. `openssl` leaves `NAME.pem` and `NAME.key` in
+    /// `folder` for `ca`, `server`, `client` and `stranger`.
+    pub(crate) fn with_tls(folder: &Path) -> Self {
+        let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE \
+                      -addext subjectAltName=IP:127.0.0.1";
+        for (name, more) in [("ca", ""), ("stranger", ""), ("server", signed), ("client", signed)] {
+            let request = format!(
+                "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} \
+                 -keyout {name}.key -out {name}.pem {more}"
+            );
+            let mut openssl = Command::new("openssl");
+            let made =
+                openssl.args(request.split_whitespace()).current_dir(folder).output().unwrap();
+            assert!(made.status.success(), "{made:?}");
+        }
+        let path = |name: &str| folder.join(name).display().to_string();
+        let [ca, cert, key] = ["ca.pem", "server.pem", "server.key"].map(path);
+        let flags = [
+            "--client-cert-auth",
+            "--trusted-ca-file",
+            &ca,
+            "--cert-file",
+            &cert,
+            "--key-file",
+            &key,
+        ];
+        Self::start(&[Place::on_loopback()], &flags)
     }
 
     /// Returns at once: clients wait for etcd. It has TLS if `flags` has `--cert-file`.

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use dist_core::membership::Change;
+use dist_core::membership::{Change, announce_loss};
 use dist_core::{Result, Store};
 
 use super::history::{Decision, History};
@@ -86,6 +86,7 @@ impl Coordinator<'_> {
             };
             // Nothing is decided on an old look.
             if looks {
+                self.announce_losses(&wish)?;
                 let decision = self.history.propose(keys, &wish)?;
                 self.history.apply(&decision);
                 self.history.round.iter().for_each(|it| self.inbox.forget_before(it.attempt));
@@ -107,6 +108,19 @@ impl Coordinator<'_> {
         let leases = nodes.into_iter().zip(self.link.keys.multi_get(&keys)?);
         self.absent = leases.filter(|(_, lease)| lease.is_empty()).map(|(node, _)| node).collect();
         Ok(())
+    }
+
+    /// Before the decision, so that a coordinator which is lost in between leaves nobody waiting.
+    fn announce_losses(&self, wish: &Decision) -> Result<()> {
+        let (Decision::Dismiss(dismissals), Some(round)) = (wish, &self.history.round) else {
+            return Ok(());
+        };
+        let allowed =
+            dismissals.iter().filter(|it| it.loss.as_ref().is_some_and(|it| it.is_allowed));
+        let node_ranks = allowed.filter_map(|it| round.node_rank(it.node));
+        let ranks = node_ranks.map(|node_rank| round.seats[node_rank].first_ranks.clone());
+        let keys = self.link.ranks_keys(round.attempt);
+        ranks.filter(|it| it.start < round.world_size).try_for_each(|it| announce_loss(&keys, it))
     }
 
     fn next_change(&self) -> Result<Option<Change>> {

@@ -22,7 +22,9 @@ pub(super) fn follow(link: &Link, mut history: History) -> Result<Over> {
         log::warn!("the job is running already; this node waits for a place in it");
     }
     loop {
-        link.decisions.store(history.length, Ordering::Relaxed);
+        if history.round.as_ref().is_some_and(Round::is_running) {
+            link.decisions.store(history.length, Ordering::Relaxed);
+        }
         let joinable = |it: &&Round| it.is_running() && it.node_rank(me).is_none();
         let decision = match history.round.as_ref().filter(joinable) {
             Some(&Round { attempt, .. }) if link.me.position.joins => history

@@ -234,6 +234,30 @@ impl History {
         decode(&entry.unwrap_or_default())
     }
 
+    /// Stops `attempt` for `node`, in a log of at least `known` entries. All nodes may ask at once
+    /// and all read every entry, so one that is not the first adds none.
+    pub(super) fn stop(
+        &mut self,
+        keys: &dyn Store,
+        known: usize,
+        attempt: usize,
+        node: Node,
+    ) -> Result<()> {
+        let wish = Decision::Stop { attempt, cause: Cause::Node(node) };
+        let entry = encode(&wish)?;
+        if keys.compare_set(&entry_key(LOG, known), b"", &entry)? == Some(entry) {
+            return Ok(());
+        }
+        self.catch_up(keys)?;
+        while !self.has_ended
+            && !self.is_forgiven(node)
+            && self.round.as_ref().is_some_and(|it| it.attempt == attempt && it.is_running())
+        {
+            self.apply(&self.propose(keys, &wish)?);
+        }
+        Ok(())
+    }
+
     /// Takes in the next decision, and says whether it has any effect.
     pub(super) fn apply(&mut self, decision: &Decision) -> bool {
         self.length += 1;
@@ -270,5 +294,30 @@ impl History {
     fn is_forgiven(&self, node: Node) -> bool {
         let seat = self.round.as_ref().and_then(|it| Some(&it.seats[it.node_rank(node)?]));
         seat.and_then(|seat| seat.loss.as_ref()).is_some_and(|loss| loss.is_allowed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use dist_core::MemoryStore;
+
+    use super::*;
+
+    #[test]
+    fn nodes_that_all_ask_for_a_stop_log_one_that_counts() {
+        let (keys, terms) = (MemoryStore::new(), Terms { least: 50, most: 50, max_restarts: 0 });
+        let nodes = (0..50).map(|node| (node, 1)).collect();
+        let plan = Plan { session: "s".into(), terms, restarts: 0, nodes, pytorch_store: None };
+        let loss =
+            Some(Loss { error: Error::new(dist_core::ErrorKind::PeerLost, ""), is_allowed: true });
+        Decision::Plan(plan).append(&keys, 0).unwrap();
+        Decision::Dismiss(vec![Dismissal { node: 0, error: None, loss }]).append(&keys, 1).unwrap();
+        (0..50).for_each(|node| History::default().stop(&keys, 2, 0, node).unwrap());
+
+        let mut history = History::default();
+        history.catch_up(&keys).unwrap();
+        // The job has gone on without node 0, whose entry has no effect.
+        assert_eq!(history.length, 4);
+        assert!(matches!(history.round.unwrap().stop, Some((Cause::Node(1), _))));
     }
 }

@@ -5,7 +5,7 @@
 //! | `inbox/N` | every launcher | its arrival, its ranks' exits, and its part of each outcome |
 //! | `present/NODE` | every launcher | a lease, for as long as it lives |
 //! | `decisions/N` | mostly the coordinator | each attempt's plan, newcomers, losses, stop and verdict |
-//! | `ranks/ATTEMPT/…` | the ranks | whom the world has admitted and left out |
+//! | `ranks/ATTEMPT/…` | mostly the ranks | whom the world has admitted and left out, and who ended before it formed |
 //!
 //! Every launcher acts on the decisions alone, so all act alike.
 
@@ -32,7 +32,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::connect::Opened;
-use self::history::{Cause, Decision};
+use self::history::Decision;
 use self::inbox::Message;
 pub(crate) use self::inbox::Report;
 use self::outbox::Request;
@@ -102,7 +102,7 @@ struct Link {
     keys: PrefixStore,
     prefix: String,
     tcp: Option<Arc<TcpStore>>,
-    /// The log of decisions is at least this long.
+    /// The length that the log of decisions had when an attempt was last seen running.
     decisions: AtomicUsize,
     events: Sender<Event>,
     over: Arc<OnceLock<Over>>,
@@ -123,9 +123,12 @@ impl Link {
         format!("{}/ranks/{attempt}", self.prefix)
     }
 
+    fn ranks_keys(&self, attempt: usize) -> PrefixStore {
+        PrefixStore::new(format!("ranks/{attempt}"), Arc::new(self.keys.clone()))
+    }
+
     fn change(&self, attempt: usize, index: usize) -> Result<Option<Change>> {
-        let keys = PrefixStore::new(format!("ranks/{attempt}"), Arc::new(self.keys.clone()));
-        Change::read(&keys, index, Duration::ZERO)
+        Change::read(&self.ranks_keys(attempt), index, Duration::ZERO)
     }
 
     /// Runs `body` on a thread. What it returns, or its error, ends this launcher's part.
@@ -196,7 +199,12 @@ impl Cluster {
 
     /// Tells every node to stop its workers. A store that is lost says the same to them.
     pub(crate) fn raise_alarm(&self, attempt: usize) {
-        self.request(Request::Append(Decision::Stop { attempt, cause: Cause::Node(self.node) }));
+        self.request(Request::Stop { attempt });
+    }
+
+    /// Tells ranks that may be waiting for `rank` in `init` that the job goes on without it.
+    pub(crate) fn announce_loss(&self, attempt: usize, rank: usize) {
+        self.request(Request::Lost { attempt, rank });
     }
 
     /// Asks for a newcomer in place of `rank`. The answer is a `Replace`, or else a `Stop`.

@@ -4,15 +4,23 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 
 use dist_core::Result;
+use dist_core::membership::announce_loss;
 
 use super::Link;
-use super::history::Decision;
+use super::history::{Decision, History};
 use super::inbox::{Message, post};
 use crate::events::{Event, News};
 
 pub(super) enum Request {
     Post(Message),
     Append(Decision),
+    Stop {
+        attempt: usize,
+    },
+    Lost {
+        attempt: usize,
+        rank: usize,
+    },
     /// Read the world's changes, to learn whether this rank was admitted before it failed.
     Look {
         attempt: usize,
@@ -23,6 +31,7 @@ pub(super) enum Request {
 pub(super) fn serve(link: &Link, requests: &Receiver<Request>) -> Result<()> {
     // The attempt, and how many of its changes have been passed on.
     let mut read = (0, 0);
+    let mut history = History::default();
     while let Ok(first) = requests.recv() {
         let mut messages = Vec::new();
         for request in [first].into_iter().chain(requests.try_iter()) {
@@ -30,6 +39,13 @@ pub(super) fn serve(link: &Link, requests: &Receiver<Request>) -> Result<()> {
                 Request::Post(message) => messages.push(message),
                 Request::Append(decision) => {
                     decision.append(&link.keys, link.decisions.load(Ordering::Relaxed))?;
+                }
+                Request::Stop { attempt } => {
+                    let known = link.decisions.load(Ordering::Relaxed);
+                    history.stop(&link.keys, known, attempt, link.node)?;
+                }
+                Request::Lost { attempt, rank } => {
+                    announce_loss(&link.ranks_keys(attempt), rank..rank + 1)?;
                 }
                 Request::Look { attempt, rank } => {
                     read = read.max((attempt, 0));

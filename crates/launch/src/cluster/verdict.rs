@@ -109,11 +109,14 @@ impl Coordinator<'_> {
         let mut members = busy.iter().flat_map(|seat| round.members(seat));
         let runs = |rank| self.exit(round, rank).is_none() && !round.left_out.contains_key(&rank);
         let is_new = |it: &&Arrival| it.card.terms.is_some() && round.node_rank(it.node).is_none();
+        // A job that has gone on after losses may have too few nodes to start again.
+        let can_grow =
+            |all: &[&Arrival]| all.len() >= round.plan.terms.least && all.iter().any(is_new);
         let cause = if let Some(seat) = round.seats.iter().find(has_failed) {
             Cause::Node(seat.node)
         } else if !members.any(runs) && busy.iter().any(|seat| self.has_workers(round, seat)) {
             Cause::Finished
-        } else if self.choose().chosen.iter().any(is_new) && !self.has_success(round) {
+        } else if can_grow(&self.choose().chosen) && !self.has_success(round) {
             Cause::Arrival
         } else {
             return None;

@@ -57,13 +57,15 @@ impl RankInfo {
     /// Fails on every rank, with the same error, if configs differ or any rank cannot start.
     pub(super) fn meet(self, job: &Job, place: &Result<Place>) -> Result<Neighbours> {
         let store = PrefixStore::new("engine", job.store());
+        let early_loss = job.supervision.early_loss();
         let roll_call = RollCall::new(
             &store,
             job.rank(),
             job.world_size(),
             job.host(),
             job.settings().timeout(),
-        );
+        )
+        .until(&early_loss);
         let decide = |infos: Vec<(Process, Self)>| {
             check(&infos)?;
             place.iter().for_each(|place| warn_of_crossings(place.mapping(), &infos));

@@ -23,9 +23,10 @@ impl Meeting<'_> {
             return self.as_newcomer(keys, Leases::Renewed, address);
         }
         let supervision = Supervision { leases: Leases::Renewed, launchers: self.launchers(&keys) };
-        let mut met = self.through(keys).map_err(|error| self.advise_on_job_id(error))?;
+        let met = self.through_supervised(keys, supervision);
+        let mut met = met.map_err(|error| self.advise_on_job_id(error))?;
         met.place.address = Some(address).filter(|ip| !ip.is_loopback());
-        Ok(Met { supervision, ..met })
+        Ok(met)
     }
 
     /// Nothing refuses a rank that has another job id: it waits among keys of its own.

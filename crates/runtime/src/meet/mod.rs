@@ -148,7 +148,10 @@ pub(crate) fn join(
         Some(_) => meeting.over_mpi(),
     };
     let met = met.map_err(during_rendezvous)?;
-    backends.iter().try_for_each(|_| meeting.register(&met))?;
+    match backends {
+        Some(_) => meeting.register(&met)?,
+        None => met.supervision.finish_init(me.rank)?,
+    }
     let Met { store, session, place, master, warns, attendance, supervision } = met;
 
     let mut options = GroupOptions::default();
@@ -213,10 +216,15 @@ impl Meeting<'_> {
 
     /// Meets on a store that tells nothing about the network.
     fn through(&self, store: Arc<dyn Store>) -> Result<Met> {
+        self.through_supervised(store, Supervision::default())
+    }
+
+    fn through_supervised(&self, store: Arc<dyn Store>, supervision: Supervision) -> Result<Met> {
         let (keys, info) = (self.rendezvous_keys(store.clone()), RankInfo::new(self, None));
-        let (session, place) = self.roll_call(&keys).run(info, |ranks| layout::assign(&ranks))?;
+        let early_loss = supervision.early_loss();
+        let roll_call = self.roll_call(&keys).until(&early_loss);
+        let (session, place) = roll_call.run(info, |ranks| layout::assign(&ranks))?;
         let store = self.session_keys(store, &session);
-        let supervision = Supervision::default();
         Ok(Met { store, session, place, master: None, warns: false, attendance: None, supervision })
     }
 

@@ -133,8 +133,9 @@ impl Meeting<'_> {
             attendance.iter().try_for_each(|it| it.arrive(self))?;
             if host == StoreHost::Rank0 { client.hold() } else { Ok(()) }
         };
+        let early_loss = supervision.early_loss();
         let roll_call = || {
-            let roll_call = self.roll_call(&keys).with_advice(self.advice());
+            let roll_call = self.roll_call(&keys).until(&early_loss).with_advice(self.advice());
             roll_call.run_with(arrive, RankInfo::new(self, Some(route)), |ranks| {
                 attendance.iter().try_for_each(|it| it.close())?;
                 let places = layout::assign(&ranks).map_err(|error| {

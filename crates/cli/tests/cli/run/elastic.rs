@@ -1,5 +1,7 @@
 //! Jobs that lose nodes and gain them, all on loopback.
 
+use std::time::Duration;
+
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -213,4 +215,120 @@ fn an_elastic_job_restarts_as_nodes_come_and_go() {
     spare.wait().assert_fails(143, &["SIGTERM"]);
     first.says("0/1 restart 2");
     job.finish([&mut first]);
+}
+
+#[test]
+fn ranks_in_init_hear_of_a_node_that_is_lost_before_it_came() {
+    let late = format!(
+        "sh -c '[ $GROUP_RANK$TORCHELASTIC_RESTART_COUNT = 10 ] && echo && exec sleep 300
+                exec {MEMBER}'"
+    );
+    for restarts in [0, 1] {
+        let job = Job::new();
+        let flags = format!(
+            "--nnodes 1:2 -n 2 --max-failures 2 --max-restarts {restarts} --rdzv-conf \
+             last_call_timeout=2"
+        );
+        let [mut first, second] = job.nodes(&flags, &late);
+        second.lines(2);
+        second.signal(Signal::KILL);
+        first.says("cannot form without ranks 2-3,");
+        if restarts == 0 {
+            first.wait().assert_fails(1, &["lost the launcher of node 1"]);
+        } else {
+            first.says("[0, 1] local");
+            job.finish([&mut first]);
+        }
+    }
+}
+
+#[test]
+fn ranks_in_init_hear_of_a_rank_that_fails_before_it_came() {
+    for rank in 0..2 {
+        let worker = format!("sh -c '[ $RANK = {rank} ] && exit 7; exec {MEMBER}'");
+        let job = Job::new();
+        let mut launcher = job.node("-n 3 --max-failures 1 --replace", &worker);
+        launcher.says(&format!("cannot form without rank {rank},"));
+        launcher.wait().assert_fails(7, &[&format!("distctl: rank {rank} (")]);
+    }
+}
+
+#[test]
+fn a_newcomer_that_fails_is_replaced_a_bounded_number_of_times_and_does_not_count() {
+    let job = Job::new();
+    let worker = format!("sh -c 'case $RANK in 2|4) exit 7;; esac; exec {MEMBER}'");
+    let mut launcher = job.node("-n 2 --max-failures 2 --replace", &worker);
+    send(pid_in(&launcher.says("[0, 1] local 1")), Signal::KILL);
+    send(pid_in(&launcher.says("[0, 3] local 1")), Signal::KILL);
+    launcher.says("[0, 5] local 1");
+    job.finish([&mut launcher]);
+
+    let job = Job::new();
+    let first = job.node("--nnodes 1:2 --rdzv-conf last_call_timeout=0", PLAIN);
+    first.lines(1);
+    let ended = job.node("--join --max-failures 2 --replace", "sh -c 'echo; exit 9'").wait();
+    assert_eq!((ended.code, ended.out.len()), (Some(9), 3), "{ended:?}");
+}
+
+#[test]
+fn a_job_that_goes_on_below_its_fewest_nodes_restarts_only_once_it_has_enough() {
+    let job = Job::new();
+    let flags = "--nnodes 3:4 --max-failures 1 --rdzv-conf last_call_timeout=0";
+    let [mut first, second, third] = job.nodes(flags, PLAIN);
+    let worker = first.says("0/3");
+    for (rank, lost) in [(1, second), (2, third)] {
+        lost.lines(1);
+        lost.signal(Signal::KILL);
+        first.says(&format!("lost the launcher of node {rank}"));
+    }
+    let mut fourth = job.node(flags, PLAIN);
+    fourth.says("waits for a place");
+    assert!(!within(Duration::from_secs(2), || !is_running(pid_in(&worker))));
+    let mut fifth = job.node(flags, PLAIN);
+    fifth.says("2/3 restart 0");
+    job.finish([&mut first, &mut fourth, &mut fifth]);
+}
+
+#[test]
+fn is_host_says_which_launcher_is_node_0() {
+    let job = Job::new();
+    let conf = |conf| format!("--nnodes 2 --rdzv-conf {conf}");
+    // By its address it would host the store, and then miss node 1.
+    let mut alone = job.node(&conf("is_host=false,join_timeout=0.3"), PLAIN);
+    alone.wait().assert_fails(1, &["node 0 did not join"]);
+    let [mut guest, mut host] = ["is_host=0", "is_host=1"].map(|it| job.node(&conf(it), PLAIN));
+    host.says("0/2");
+    guest.says("1/2");
+    job.node(&conf("is_host=true"), PLAIN).wait().assert_fails(1, &["in use"]);
+    job.finish([&mut host, &mut guest]);
+}
+
+#[test]
+fn read_timeout_bounds_the_wait_for_a_suspended_node_0() {
+    let job = Job::new();
+    let [first, mut second] = job.nodes("--nnodes 2 --rdzv-conf read_timeout=2", PLAIN);
+    let worker = second.says("1/2");
+    first.signal(Signal::STOP);
+    send(pid_in(&worker), Signal::KILL);
+    second.wait().assert_fails(1, &["lost the launcher of node 0", " 2s", "SIGKILL"]);
+}
+
+#[test]
+fn close_timeout_bounds_node_0s_wait_for_a_launcher_that_has_not_heard_the_end() {
+    for (time, waits) in [("1h", true), ("0.1", false)] {
+        let job = Job::new();
+        let flags = format!("--nnodes 1:2 --rdzv-conf last_call_timeout=60,close_timeout={time}");
+        let [mut first, mut second] = job.nodes(&flags, PLAIN);
+        second.lines(1);
+        let mut spare = job.node(&flags, PLAIN);
+        spare.says("waits for a place");
+        spare.signal(Signal::STOP);
+        job.finish([&mut second]);
+        // Both are below the default.
+        let patience = Duration::from_secs(if waits { 2 } else { 9 });
+        assert_eq!(first.tree.wait_for_exit(patience).unwrap().is_none(), waits);
+        spare.signal(Signal::CONT);
+        job.finish([&mut first]);
+        assert!(spare.wait().code == Some(0) || !waits);
+    }
 }

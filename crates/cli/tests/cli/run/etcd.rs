@@ -8,7 +8,7 @@ use dist_test::skip;
 use rustix::process::Signal;
 
 use super::elastic::{Job, MEMBER, PLAIN};
-use super::{LONG, is_running, pid_in, run, within};
+use super::{LONG, is_running, pid_in, run, within, works};
 
 fn meet(etcd: &Etcd) -> String {
     let conf = "keep_alive_interval=1,last_call_timeout=1";
@@ -67,4 +67,37 @@ fn one_id_serves_job_after_job_even_at_once_after_a_kill() {
     let twice = |rank| format!("{node} true && {node} --node-rank {rank} all_reduce");
     run(&format!("({}) & {} && wait $!", twice(1), twice(0))).assert_summed(&[0, 1]);
     assert!(within(LONG, || etcd.keys().is_empty()));
+}
+
+#[test]
+fn the_tls_files_of_rdzv_conf_serve_launchers_and_workers() {
+    if !cluster::is_installed() || !works("openssl version") {
+        skip!("{}, and openssl", cluster::NEEDS);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let etcd = Etcd::with_tls(folder.path());
+    let job = |conf: &str| {
+        let (folder, meet) = (folder.path().display(), meet(&etcd));
+        run(&format!("cd {folder}; distctl run -n 2 {meet},{conf} all_reduce"))
+    };
+    job("protocol=https,ca_cert=ca.pem,ssl_cert=client.pem,ssl_cert_key=client.key")
+        .assert_summed(&[0, 0]);
+    job("cacert=ca.pem,cert=client.pem,key=client.key").assert_summed(&[0, 0]);
+    job("ca_cert=ca.pem,join_timeout=0.3").assert_fails(1, &["accepts etcd.cert"]);
+    job("protocol=http,ca_cert=ca.pem").assert_fails(1, &["drop one"]);
+}
+
+#[test]
+fn ranks_in_init_hear_that_node_0_is_lost() {
+    if !cluster::is_installed() {
+        skip!("{}", cluster::NEEDS);
+    }
+    let etcd = Etcd::single();
+    let job = Job::at(meet(&etcd));
+    let flags = |rank| format!("--nnodes 2 --max-failures 1 --node-rank {rank}");
+    let first = job.node(&flags(0), PLAIN);
+    let mut second = job.node(&flags(1), MEMBER);
+    first.lines(1);
+    first.signal(Signal::KILL);
+    second.wait().assert_fails(1, &["cannot form without rank 0,"]);
 }
