@@ -72,14 +72,14 @@ fn time(world: &Group, calls: u32, mut call: impl FnMut() -> Result<()>) -> Resu
 }
 
 enum End {
-    Leader(StepLeader<Step>),
+    Leader(Box<StepLeader<Step>>),
     Worker(StepWorker<Step>),
 }
 
 impl End {
     fn open(world: &Group) -> Result<Self> {
         match world.rank() {
-            0 => StepLeader::new(world).map(Self::Leader),
+            0 => StepLeader::new(world).map(|leader| Self::Leader(leader.into())),
             _ => StepWorker::new(world).map(Self::Worker),
         }
     }
