@@ -69,9 +69,11 @@ impl Config {
     }
 
     /// The layers of stage `index` of `stages`. The last also computes the logits, which for
-    /// distilgpt2 cost as much as five layers, so it gets fewer.
+    /// distilgpt2 cost as much as four layers, so it gets fewer.
     fn layers(&self, index: usize, stages: usize) -> Range<usize> {
-        let layer = 4 * self.n_embd + 2 * self.n_inner.unwrap_or(4 * self.n_embd);
+        let weights = 4 * self.n_embd + 2 * self.n_inner.unwrap_or(4 * self.n_embd);
+        // A layer also attends, normalises, and takes every token of a prompt.
+        let layer = weights + weights / 4;
         let all = self.n_layer + (self.vocab_size + layer / 2) / layer;
         let earlier = (all * (stages - 1)).div_ceil(stages).min(self.n_layer);
         let start = |index: usize| match index < stages {
