@@ -13,6 +13,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-env", &["dist-core"]),
     ("dist-net", &["dist-core"]),
     ("dist-store", &["dist-core", "dist-net"]),
+    ("dist-status", &["dist-core", "dist-net"]),
     ("dist-etcd", &["dist-core", "dist-env", "dist-net", "dist-store"]),
     ("dist-plugin", &["dist-core"]),
     ("dist-cpu", &["dist-core", "dist-net"]),
@@ -22,7 +23,10 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("dist-nccl-plugin", &["dist-nccl", "dist-plugin"]),
     ("dist-mpi-plugin", &["dist-core", "dist-mpi", "dist-plugin"]),
     ("dist-candle", &["dist-core", "dist-nccl"]),
-    ("dist-launch", &["dist-core", "dist-env", "dist-etcd", "dist-net", "dist-store"]),
+    (
+        "dist-launch",
+        &["dist-core", "dist-env", "dist-etcd", "dist-net", "dist-status", "dist-store"],
+    ),
     ("dist-rpc", &["dist-core", "dist-env", "dist-net", "dist-store"]),
     ("dist-test", &["dist-core", "dist-device", "dist-launch", "dist-runtime", "dist-store"]),
 ];

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
@@ -77,7 +76,7 @@ unsafe impl Communicator for CpuCommunicator {
     }
 
     fn waited(&self) -> Duration {
-        Duration::from_nanos(self.group.waited.load(Relaxed))
+        self.group.waited.read(crate::pace::now)
     }
 
     unsafe fn alloc_shared(

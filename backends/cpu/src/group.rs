@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
-use dist_core::backend::{Connect, DeviceTally, FailureWatch, Signature, contain};
+use dist_core::backend::{Connect, DeviceTally, FailureWatch, Signature, WaitClock, contain};
 use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind};
 
@@ -25,7 +25,7 @@ pub(crate) struct Group {
     pub(crate) collectives: Collectives,
     pub(crate) board: OnceLock<Arc<BoardMemory>>,
     /// In nanoseconds.
-    pub(crate) waited: AtomicU64,
+    pub(crate) waited: WaitClock,
     /// Set under the endpoint's lock, once the transport has let go of the group's buffers.
     failure: OnceLock<Error>,
     /// The last collective begun, and the first not completed.

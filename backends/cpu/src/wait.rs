@@ -1,11 +1,9 @@
 //! How a rank waits: it spins briefly, then yields its core, then sleeps.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dist_core::Error;
-use dist_core::backend::Signature;
+use dist_core::backend::{Signature, WaitClock};
 
 use crate::endpoint::Endpoint;
 use crate::pace::{self, MICROSECOND, MILLISECOND, Nanos};
@@ -75,8 +73,7 @@ impl Stop {
 /// The waits of one call, which share its deadline.
 pub(crate) struct Wait<'a> {
     endpoint: &'a Endpoint,
-    /// Where the nanoseconds spent are added.
-    waited: &'a AtomicU64,
+    waited: &'a WaitClock,
     timeout: Duration,
     /// When the call first had to wait, and when it last checked on its peers.
     clock: Option<(Nanos, Nanos)>,
@@ -86,7 +83,7 @@ type Poller<'a> = dyn FnMut(Look, bool) -> Result<Poll, Stop> + 'a;
 
 impl<'a> Wait<'a> {
     #[inline]
-    pub(crate) fn new(endpoint: &'a Endpoint, waited: &'a AtomicU64, timeout: Duration) -> Self {
+    pub(crate) fn new(endpoint: &'a Endpoint, waited: &'a WaitClock, timeout: Duration) -> Self {
         Self { endpoint, waited, timeout, clock: None }
     }
 
@@ -141,6 +138,7 @@ impl<'a> Wait<'a> {
         let since = self.clock.map_or(began, |(since, _)| since);
         let deadline =
             since.saturating_add(self.timeout.as_nanos().try_into().unwrap_or(Nanos::MAX));
+        self.waited.begin(began);
         while let Ok(Poll::Stuck) = outcome {
             let (lull, is_in_time) = (now - began, now < deadline);
             let may_yield = is_in_time && (yields < YIELDS || lull < YIELD_FOR);
@@ -156,7 +154,7 @@ impl<'a> Wait<'a> {
                 now = pace::now();
             }
         }
-        self.waited.fetch_add(now - began, Relaxed);
+        self.waited.end(now);
         outcome
     }
 

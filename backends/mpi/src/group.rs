@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use dist_core::backend::{Connect, FailureWatch, name_ranks};
+use dist_core::backend::{Connect, FailureWatch, WaitClock, name_ranks};
 use dist_core::fork::lock;
 use dist_core::{Error, ErrorKind, Result};
 
@@ -30,7 +30,8 @@ pub(crate) struct GroupState {
     control: Arc<Mutex<ControlChannel>>,
     failure: OnceLock<Error>,
     peers_know: AtomicBool,
-    waited_nanos: AtomicU64,
+    waited: WaitClock,
+    formed: Instant,
     world_failure: FailureWatch,
 }
 
@@ -57,7 +58,8 @@ impl GroupState {
             control: Arc::new(Mutex::new(ControlChannel::open(comm, request.members.len() - 1)?)),
             failure: OnceLock::new(),
             peers_know: AtomicBool::new(false),
-            waited_nanos: AtomicU64::new(0),
+            waited: WaitClock::default(),
+            formed: Instant::now(),
             world_failure: request.world_failure.clone(),
         })
     }
@@ -94,10 +96,19 @@ impl GroupState {
                 outcome => break outcome,
             }
             let since = pace.pause();
+            if since.is_some() && !long {
+                self.waited.begin(self.age());
+            }
             (long, deadline.since) = (since.is_some(), deadline.since.or(since));
         };
-        self.waited_nanos.fetch_add(pace.waited().as_nanos() as u64, Ordering::Relaxed);
+        if long {
+            self.waited.end(self.age());
+        }
         outcome
+    }
+
+    fn age(&self) -> u64 {
+        self.formed.elapsed().as_nanos() as u64
     }
 
     /// The error for a call that needs `rank`, which has left.
@@ -160,7 +171,7 @@ impl GroupState {
     }
 
     pub(crate) fn waited(&self) -> Duration {
-        Duration::from_nanos(self.waited_nanos.load(Ordering::Relaxed))
+        self.waited.read(|| self.age())
     }
 
     /// Tells each peer that this rank is leaving, and how many of its messages were `received`.

@@ -1,15 +1,14 @@
 //! `distctl doctor`: what works here, or where a failed job's ranks diverged.
 
-use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use dist_core::flight::{FlightRecord, diagnose};
+use dist_core::flight::diagnose;
 use dist_env::{Environment, Settings};
 use dist_runtime::Finding;
 use serde_json::json;
 
-use crate::{Outcome, print};
+use crate::{Outcome, print, records};
 
 /// Show which backends, plugins, transports and devices work here, or explain a failed job.
 #[derive(clap::Args)]
@@ -32,17 +31,8 @@ pub(crate) fn run(args: Args) -> Outcome {
         let findings = dist_runtime::survey(&Settings::load(&Environment::current())?);
         if args.json { json(&findings) } else { table(&findings) }
     } else {
-        // One damaged record must not hide what the others show.
-        let mut records = Vec::new();
-        for file in files_of(&args.records)? {
-            match FlightRecord::read(&file) {
-                Ok(record) => records.push(record),
-                Err(error) => {
-                    print::note(format_args!("distctl: {error}"));
-                    status = ExitCode::FAILURE;
-                }
-            }
-        }
+        let records;
+        (records, status) = records::read(&args.records)?;
         if records.is_empty() {
             return Ok(status);
         }
@@ -51,27 +41,6 @@ pub(crate) fn run(args: Args) -> Outcome {
     };
     print::result(format!("{text}\n"))?;
     Ok(status)
-}
-
-fn files_of(paths: &[PathBuf]) -> Result<Vec<PathBuf>, Box<dyn Error>> {
-    let each =
-        paths.iter().map(|it| if it.is_dir() { records_in(it) } else { Ok(vec![it.clone()]) });
-    Ok(each.collect::<Result<Vec<_>, _>>()?.concat())
-}
-
-fn records_in(directory: &Path) -> Result<Vec<PathBuf>, Box<dyn Error>> {
-    let name = directory.display();
-    let entries = directory.read_dir().map_err(|cause| format!("cannot read {name}: {cause}"))?;
-    let records = entries.flatten().filter(|entry| {
-        let file = entry.file_name();
-        file.to_str().is_some_and(|file| file.starts_with("flight-") && file.ends_with(".json"))
-    });
-    let files: Vec<_> = records.map(|entry| entry.path()).collect();
-    if files.is_empty() {
-        let advice = "ranks write them on a failure, if DIST_FLIGHT_DIR is set";
-        return Err(format!("{name} holds no flight-*.json; {advice}").into());
-    }
-    Ok(files)
 }
 
 fn detail(finding: &Finding) -> &str {

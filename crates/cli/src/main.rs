@@ -6,9 +6,12 @@ mod completions;
 mod doctor;
 mod env;
 mod print;
+mod records;
 mod run;
+mod status;
 mod store;
 mod topology;
+mod trace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -25,6 +28,7 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 #[command(after_help = "Examples:
   distctl run -n 4 ./train
   distctl bench -n 2
+  distctl status 4711
   distctl doctor")]
 struct Cli {
     #[command(subcommand)]
@@ -39,7 +43,9 @@ enum Command {
     Topology(topology::Args),
     Affinity(affinity::Args),
     Store(store::Args),
+    Status(status::Args),
     Doctor(doctor::Args),
+    Trace(trace::Args),
     Completions(completions::Args),
     #[command(name = run::gpus::SUBCOMMAND, hide = true)]
     ListGpus,
@@ -53,7 +59,9 @@ fn dispatch(command: Command) -> Outcome {
         Command::Topology(args) => topology::run(args),
         Command::Affinity(args) => affinity::run(args),
         Command::Store(args) => store::run(args),
+        Command::Status(args) => status::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Trace(args) => trace::run(args),
         Command::Completions(args) => completions::run(args),
         Command::ListGpus => run::gpus::print_list(),
     }

@@ -31,6 +31,10 @@ const WANTS_ENCRYPTION: u8 = 2;
 /// Release 0.1.0 sends no such flag. It hangs up on another magic, and would not say why.
 const KNOWS_ENCRYPTION: u8 = 4;
 
+/// The job id of a dialer that only looks on, and takes whichever job's token it proves.
+#[doc(hidden)]
+pub const ANY_JOB: &str = "\0any job";
+
 /// A job's secret. It has no `Display`, and its `Debug` shows nothing.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Token(String);
@@ -377,12 +381,12 @@ impl Handshake {
 
     fn judge_hello(&self, hello: &[u8]) -> u8 {
         let Credentials { job_id, token, .. } = &self.credentials;
-        let has = |flag| hello[0] & flag != 0;
+        let (has, job) = (|flag| hello[0] & flag != 0, &hello[1 + DIGEST..][..DIGEST]);
         if !has(KNOWS_ENCRYPTION) {
             OTHER_VERSION
         } else if hello[1..][..DIGEST] != self.purpose {
             OTHER_PURPOSE
-        } else if !job_id.is_empty() && hello[1 + DIGEST..][..DIGEST] != digest(job_id) {
+        } else if !job_id.is_empty() && ![job_id, ANY_JOB].iter().any(|id| *job == digest(id)) {
             OTHER_JOB
         } else {
             match (has(HAS_TOKEN), token.is_some()) {
@@ -418,7 +422,9 @@ fn keyed(key: &str) -> Hmac<Sha256> {
     Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes any key")
 }
 
-pub(crate) fn digest(bytes: impl AsRef<[u8]>) -> [u8; DIGEST] {
+/// The first half of the SHA-256.
+#[doc(hidden)]
+pub fn digest(bytes: impl AsRef<[u8]>) -> [u8; DIGEST] {
     let full = Sha256::digest(bytes);
     std::array::from_fn(|i| full[i])
 }

@@ -85,6 +85,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_message(mut self, message: String) -> Self {
+        self.0.message = message;
+        self
+    }
+
     /// Records a vendor library's own result code.
     #[must_use]
     pub fn with_vendor_code(mut self, code: i64) -> Self {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::{FailureWatch, name_ranks};
+use crate::flight::Observer;
 use crate::rollcall::{decode, encode};
 use crate::store::get_within;
 use crate::{Error, ErrorKind, Result, Store};
@@ -30,6 +31,8 @@ pub struct Supervision {
     pub leases: Leases,
     /// The keys that the launchers of this attempt read.
     pub launchers: Option<Arc<dyn Store>>,
+    /// Who is told of the world, and of those that come of it.
+    pub observers: Vec<Arc<dyn Observer>>,
 }
 
 impl Supervision {

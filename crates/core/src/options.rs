@@ -29,6 +29,9 @@ pub struct GroupOptions {
     pub check_device_calls: bool,
     /// Where to write the flight record on a failure. By default it is not written.
     pub flight_dir: Option<PathBuf>,
+    /// How many calls of each group the record keeps, at least, in place of 64. If this is set, the
+    /// record is also written once the world's last group has been dropped.
+    pub flight_calls: Option<usize>,
     /// Backends' own settings, such as `transport` or `cpu.chunk_bytes`. Sizes are byte counts,
     /// durations are seconds, and switches are `true` or `false`.
     pub params: BTreeMap<String, String>,
@@ -45,6 +48,7 @@ impl Default for GroupOptions {
             device: Device::Host,
             check_device_calls: false,
             flight_dir: None,
+            flight_calls: None,
             params: BTreeMap::new(),
         }
     }

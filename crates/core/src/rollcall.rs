@@ -16,6 +16,8 @@
 //! | `SESSION/failure` | rank 0 | the error for everyone |
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -23,8 +25,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::auth::random_id;
 use crate::backend::{FailureWatch, name_all};
+use crate::flight::Span;
 use crate::store::{Gather, get_within, once};
-use crate::{Error, ErrorKind, Result, Store};
+use crate::{Error, ErrorKind, Result, Store, log};
 
 const OPEN: &str = "open";
 const EARLY_ABSENT: &str = "early/absent";
@@ -87,6 +90,8 @@ pub struct RollCall<'a> {
     /// What errors call one that attends, and how many there are.
     words: [&'a str; 2],
     advice: Option<&'a str>,
+    warn_after: Duration,
+    has_warned: AtomicBool,
     started: Instant,
 }
 
@@ -100,8 +105,21 @@ impl<'a> RollCall<'a> {
         timeout: Duration,
     ) -> Self {
         let (words, started) = (["rank", "the world size"], Instant::now());
-        let (until, advice) = (None, None);
-        Self { store, rank, size, host, timeout, global_ranks: &[], until, words, advice, started }
+        let (until, advice, warn_after, has_warned) = (None, None, Duration::MAX, false.into());
+        Self {
+            store,
+            rank,
+            size,
+            host,
+            timeout,
+            global_ranks: &[],
+            until,
+            words,
+            advice,
+            warn_after,
+            has_warned,
+            started,
+        }
     }
 
     /// Names rank `r` as `global_ranks[r]` in errors.
@@ -121,6 +139,12 @@ impl<'a> RollCall<'a> {
     #[must_use]
     pub fn with_advice(self, advice: Option<&'a str>) -> Self {
         Self { advice, ..self }
+    }
+
+    /// Logs who is absent, once, if the wait lasts this long.
+    #[must_use]
+    pub fn warn_after(self, time: Duration) -> Self {
+        Self { warn_after: time, ..self }
     }
 
     /// Ends any wait with the failure that `watch` shows.
@@ -203,12 +227,13 @@ impl<'a> RollCall<'a> {
         while let Some(key) = cards.awaited(|_| true) {
             while self.wait_briefly(key)?.is_none() {
                 self.hear_complaints(&me.ticket, opening)?;
-                if self.expired() {
+                if self.expired() || self.should_warn() {
                     break;
                 }
             }
             let is_last_look = self.expired();
             cards.read()?;
+            self.warn_of(cards.missing.iter().map(|at| at + 1));
             if is_last_look && !cards.missing.is_empty() {
                 self.hear_complaints(&me.ticket, opening)?;
                 return Err(self.absentees(1, &cards));
@@ -273,6 +298,7 @@ impl<'a> RollCall<'a> {
                 self.store.delete(&early_key(self.rank))?;
                 return Ok(opening);
             }
+            self.warn_of([0].into_iter());
         }
         let find_absent = || {
             encode(&self.absentees(0, &Gather::start(self.store, (0..self.size).map(early_key))?))
@@ -360,6 +386,22 @@ impl<'a> RollCall<'a> {
         match get_within(self.store, key, slice.min(self.timeout.saturating_sub(spent)))? {
             None => self.until.and_then(FailureWatch::get).map_or(Ok(None), Err),
             value => Ok(value),
+        }
+    }
+
+    fn should_warn(&self) -> bool {
+        self.started.elapsed() >= self.warn_after && !self.has_warned.load(Relaxed)
+    }
+
+    fn warn_of(&self, absent: impl ExactSizeIterator<Item = usize>) {
+        if absent.len() > 0 && self.should_warn() {
+            self.has_warned.store(true, Relaxed);
+            let (noun, waited) = (self.words[0], Span(self.warn_after));
+            let absent = name_all(noun, absent.map(|rank| self.global(rank)));
+            log::warn!(
+                "{noun} {} has waited {waited} for {absent} to join",
+                self.global(self.rank)
+            );
         }
     }
 

@@ -15,7 +15,7 @@ use crate::cluster::{Cluster, Report, Share};
 use crate::events::{Event, Events, News};
 use crate::guard::{Guard, PATIENCE, exit_status};
 use crate::output::{Relay, Relayed, Relaying};
-use crate::{Failure, Launch, Outcome, input, signals, start_thread, variables};
+use crate::{Failure, Launch, Outcome, input, records, signals, start_thread, variables};
 
 /// After a failure, how long the other ranks get to notice it and say so before they are stopped.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -267,7 +267,15 @@ impl Attempt<'_> {
         let is_early = |it: Beside<'_>| local_rank > 0 && !(it.has_finished)(local_rank);
         let has_failed = !status.success() || self.beside.is_some_and(is_early);
         let (host, wait_status) = (self.cluster.me.host.clone(), status.into_raw());
-        let failure = Failure { rank, host, pid, last_lines: Vec::new(), wait_status, is_left_out };
+        let failure = Failure {
+            rank,
+            host,
+            pid,
+            last_lines: Vec::new(),
+            wait_status,
+            is_left_out,
+            verdict: None,
+        };
         if !self.is_member(workers, rank) {
             if has_failed && workers.phase == Phase::Running {
                 workers.in_doubt.push((failure, local_rank));
@@ -331,6 +339,9 @@ impl Attempt<'_> {
     }
 
     fn on_signal(&self, workers: &mut Workers, signal: Signal) {
+        if signals::ends_job(signal) && workers.phase < Phase::Asked {
+            records::save(&workers.guard);
+        }
         workers.guard.signal(signal);
         if signal == Signal::TSTP {
             signals::suspend_self();
@@ -350,6 +361,7 @@ impl Attempt<'_> {
         match workers.phase {
             Phase::Running | Phase::Settling => {
                 workers.stopping = true;
+                records::save(&workers.guard);
                 workers.guard.signal(Signal::TERM);
                 workers.guard.signal(Signal::CONT);
                 workers.enter(Phase::Asked, self.launch.grace);

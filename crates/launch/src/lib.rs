@@ -27,6 +27,7 @@ mod log;
 mod nodes;
 mod outcome;
 mod output;
+mod records;
 mod signals;
 mod tree;
 mod variables;

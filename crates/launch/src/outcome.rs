@@ -26,6 +26,8 @@ pub struct Failure {
     pub last_lines: Vec<String>,
     pub(crate) wait_status: i32,
     pub(crate) is_left_out: bool,
+    /// Who was behind a timeout that it had just had.
+    pub(crate) verdict: Option<String>,
 }
 
 impl Failure {
@@ -139,7 +141,8 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = Vec::new();
         if let Some((first, later)) = self.failures.split_first() {
-            lines.push(first.to_string());
+            lines.extend(first.verdict.iter().flat_map(|it| it.lines()).map(String::from));
+            lines.push(format!("{}{first}", if lines.is_empty() { "" } else { "then " }));
             lines.extend(first.last_lines.iter().map(|line| format!("| {line}")));
             lines.extend(later.iter().take(MOST_LISTED).map(|later| format!("then {later}")));
             if later.len() > MOST_LISTED {
@@ -173,6 +176,7 @@ mod tests {
             last_lines: vec![line.into()],
             wait_status: 1 << 8,
             is_left_out: false,
+            verdict: None,
         };
         let failures = last_words.iter().map(failure).collect();
         let mut outcome = Outcome { failures, ..Outcome::default() };

@@ -3,11 +3,14 @@
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use dist_core::auth::Credentials;
+use dist_core::flight::Observer;
 use dist_core::membership::Supervision;
 use dist_core::{Backends, Device, Group, GroupOptions, Result, Store};
 use dist_env::{Endpoint, Settings};
+use dist_status::{Monitor, Surroundings};
 
 use crate::meet::{Attendance, Layout};
 
@@ -26,8 +29,11 @@ pub struct Job {
     pub(crate) settings: Settings,
     pub(crate) options: GroupOptions,
     pub(crate) store: Arc<dyn Store>,
-    /// The session in which the ranks met, if that can stand for the world's roll call too.
-    pub(crate) agreed: Option<String>,
+    /// All keys of a TCP store.
+    pub(crate) root: Option<Arc<dyn Store>>,
+    /// In which the ranks met, and whether it can stand for the world's roll call too.
+    pub(crate) session: String,
+    pub(crate) has_same_terms: bool,
     /// Only in a joint world.
     pub(crate) attendance: Option<Arc<Attendance>>,
     pub(crate) supervision: Supervision,
@@ -42,9 +48,14 @@ impl Job {
         backends: Backends,
         options: GroupOptions,
     ) -> Result<World> {
-        let (session, store, rank, size) =
-            (self.agreed.clone(), self.store(), self.rank, self.world_size);
-        let supervision = self.supervision.clone();
+        let (session, store, rank, size) = (
+            self.has_same_terms.then(|| self.session.clone()),
+            self.store(),
+            self.rank,
+            self.world_size,
+        );
+        let supervision =
+            Supervision { observers: self.observers(&options)?, ..self.supervision.clone() };
         let group = match self.is_newcomer {
             true => Group::enter(backends.clone(), store, rank, options, supervision)?,
             false => {
@@ -57,6 +68,26 @@ impl Job {
             }
         };
         Ok(World { group, job: self, backends })
+    }
+
+    fn observers(&self, options: &GroupOptions) -> Result<Vec<Arc<dyn Observer>>> {
+        let mut observers: Vec<Arc<dyn Observer>> = Vec::new();
+        let launchers = self.supervision.launchers.clone();
+        // A world of one opens no socket, unless it may grow.
+        if self.settings.is_on("status") && (self.world_size > 1 || launchers.is_some()) {
+            let job = Surroundings {
+                rank: self.rank,
+                session: self.session.clone(),
+                store: self.store(),
+                root: self.root.clone(),
+                launchers,
+                warn_after: self.settings.duration("warn_after").unwrap_or(Duration::MAX),
+            };
+            observers.push(Arc::new(Monitor::start(job, options)?));
+        }
+        #[cfg(feature = "metrics")]
+        observers.push(Arc::new(crate::metrics::Publisher::start(self.rank)?));
+        Ok(observers)
     }
 
     pub(crate) fn options_on(&self, device: Device) -> GroupOptions {

@@ -31,6 +31,8 @@ mod init;
 mod job;
 mod joint;
 mod meet;
+#[cfg(feature = "metrics")]
+mod metrics;
 #[cfg(feature = "plugin")]
 mod plugins;
 mod registry;

@@ -107,7 +107,7 @@ impl Request {
 
     #[inline]
     fn record_end(&self, error: Option<&Error>) {
-        self.posted.iter().for_each(|it| it.recorder.end(it.entries.clone(), error));
+        self.posted.iter().for_each(|it| it.recorder.ring.end(it.entries.clone(), error));
     }
 
     /// Ends a call whose state is in use.

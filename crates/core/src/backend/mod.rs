@@ -11,6 +11,7 @@ mod op;
 mod progress;
 mod signature;
 mod tally;
+mod wait_clock;
 
 use std::fmt::{self, Debug};
 use std::ops::DerefMut;
@@ -26,6 +27,7 @@ pub use progress::{Background, Progress};
 pub(crate) use signature::name_all;
 pub use signature::{Signature, disagreement, fingerprint, name_ranks};
 pub use tally::DeviceTally;
+pub use wait_clock::WaitClock;
 
 pub use crate::buffer::RawBuf;
 use crate::flight::Logbook;
@@ -308,7 +310,8 @@ pub unsafe trait Communicator: Debug + Send + Sync {
         None
     }
 
-    /// How long calls have waited for other ranks so far, if the backend knows.
+    /// How long calls have waited for other ranks so far, if the backend knows. Any thread may ask,
+    /// during a wait too.
     fn waited(&self) -> Duration {
         Duration::ZERO
     }

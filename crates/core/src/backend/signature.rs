@@ -83,6 +83,11 @@ impl Signature {
         self.0[2] as u32
     }
 
+    /// The other end of a send or receive, unless it may be any.
+    pub(crate) fn peer(self) -> Option<usize> {
+        Some(self.0[2] >> 32).filter(|&peer| peer != ANY_PEER).map(|peer| peer as usize)
+    }
+
     /// What the call does, if the words make sense.
     pub fn kind(self) -> Option<OpKind> {
         OpKind::from_code(self.0[0] as u8)

@@ -37,6 +37,11 @@ impl DeviceTally {
         counts.enumerate().filter(|&(_, count)| count > 0).collect()
     }
 
+    /// The sends and receives of a [`snapshot`](Self::snapshot).
+    pub(crate) fn messages(&self) -> Vec<(usize, u64)> {
+        self.snapshot().into_iter().filter(|&(place, _)| place != self.rank).collect()
+    }
+
     /// Whether this rank has made a call that needs `peer` and is not in its last `snapshot`.
     pub fn is_ahead_of(&self, peer: usize, snapshot: &[(usize, u64)]) -> bool {
         let ours = |place: usize| self.counts.get(place).map_or(0, |count| count.load(Relaxed));

@@ -1,12 +1,14 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use super::{CallRecord, FlightRecord, GroupRecord, State};
+use super::record::{CallRecord, GroupRecord, State};
+use super::{FlightRecord, Status, Survey};
 use crate::backend::name_ranks;
 
 /// The records of one group, by global rank.
 type Views<'a> = BTreeMap<usize, &'a GroupRecord>;
 
-/// Compares the ranks' records, and says for each group where they diverged.
+/// Compares the ranks' records: says who was waited for, and for each group where they diverged.
 pub fn diagnose(records: &[FlightRecord]) -> String {
     let mut groups: BTreeMap<_, Views<'_>> = BTreeMap::new();
     for record in records {
@@ -15,7 +17,7 @@ pub fn diagnose(records: &[FlightRecord]) -> String {
             groups.entry(key).or_default().insert(record.rank, group);
         }
     }
-    let mut lines = Vec::new();
+    let mut lines = verdicts(records);
     for ((world, name, members, _), views) in &groups {
         let ranks = name_ranks(members.iter().copied());
         lines.push(format!("group {name} ({ranks}) of world {world:.12}"));
@@ -26,6 +28,17 @@ pub fn diagnose(records: &[FlightRecord]) -> String {
         lines.extend(findings.iter().map(|line| format!("  {line}")));
     }
     lines.join("\n")
+}
+
+/// For each world in which somebody waited.
+fn verdicts(records: &[FlightRecord]) -> Vec<String> {
+    let mut worlds: BTreeMap<_, Survey> = BTreeMap::new();
+    for record in records {
+        let survey = worlds.entry(&record.world).or_default();
+        survey.statuses.insert(record.rank, Status::of(record, false));
+    }
+    let verdicts = worlds.values().map(|survey| survey.verdict(Duration::ZERO));
+    verdicts.filter(|it| !it.findings.is_empty()).map(|it| format!("{it}\n")).collect()
 }
 
 fn findings(members: &[usize], views: &Views<'_>) -> Vec<String> {

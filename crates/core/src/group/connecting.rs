@@ -53,7 +53,7 @@ impl Connecting<'_> {
             let told = Change { admitted, left_out: Vec::new() }.publish(&**launchers);
             told.inspect_err(|_| *unfinished = Some(group.clone()))?;
         }
-        _ = group.engine.world.supervision.set(self.supervision.clone());
+        group.engine.world.supervise(self.supervision.clone(), group.members());
         *lock(&group.engine.lineage) = Some(Lineage::at(round.next(), survivors.arrivals));
         Ok(group)
     }

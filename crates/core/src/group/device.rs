@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const DROP_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct OnDevice {
-    pub(super) communicator: Box<dyn Communicator>,
+    pub(super) communicator: Arc<dyn Communicator>,
     /// `None` in a group of one rank.
     pub(super) comparisons: Option<Arc<Comparisons>>,
     tally: Option<Arc<DeviceTally>>,
@@ -41,7 +41,7 @@ impl OnDevice {
         tally: Option<Arc<DeviceTally>>,
     ) -> Self {
         let (batches, late_refusal) = Default::default();
-        Self { communicator, comparisons, tally, batches, late_refusal }
+        Self { communicator: communicator.into(), comparisons, tally, batches, late_refusal }
     }
 
     pub(super) fn failure(&self) -> Option<Error> {
@@ -84,14 +84,14 @@ impl Engine {
         let sequence = if kind.is_collective() { numbers.next() } else { 0 };
         let batch = device.batches.fetch_add(1, Relaxed);
         let context = Context { sequence, timeout: caller.timeout, batch };
-        let entries = self.recorder.begin(ops, sequence, caller.site);
+        let entries = self.recorder.ring.begin(ops, sequence, caller.origin());
         // Counted and compared first, since even enqueuing can wait for a peer.
         device.tally.iter().for_each(|tally| tally.add(ops, 1));
         let outcome = self.compare_first(device, ops, context).and_then(|()| {
             // SAFETY: the caller's promise is passed on.
             unsafe { device.communicator.run(ops, context) }
         });
-        self.recorder.end(entries, outcome.as_ref().err());
+        self.recorder.ring.end(entries, outcome.as_ref().err());
         if kind.is_collective() {
             numbers.advance(ops.len());
         }

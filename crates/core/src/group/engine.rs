@@ -15,7 +15,7 @@ use super::sequence::{Inside, Refusals, Refused, Sequence, Site};
 use super::validate::{self, refusal};
 use super::world::World;
 use crate::backend::{Backend, Communicator, Context, Op, SharedMemory};
-use crate::flight::Recorder;
+use crate::flight::{Origin, Recorder};
 use crate::fork::Owner;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
 
@@ -24,6 +24,16 @@ use crate::{Device, Error, ErrorKind, OpKind, Result};
 pub(super) struct Caller {
     pub(super) timeout: Duration,
     pub(super) site: Site,
+    /// Whether it runs on a thread that is not the program's.
+    pub(super) in_background: bool,
+}
+
+impl Caller {
+    #[inline(always)]
+    pub(super) fn origin(self) -> Origin {
+        let is_endless = self.timeout.as_secs() > u64::from(u32::MAX);
+        Origin { site: self.site, in_background: self.in_background, is_endless }
+    }
 }
 
 /// One rank's state in one group.
@@ -117,7 +127,8 @@ impl Engine {
             if let Some(device) = device {
                 self.compare_refusal(device, ops);
             } else if self.calls.refusals.add(refused) {
-                self.start_marker(refused.notice(), Caller { timeout: Duration::MAX, site });
+                let caller = Caller { timeout: Duration::MAX, site, in_background: true };
+                self.start_marker(refused.notice(), caller);
             }
         }
         self.refused(kind, error)
@@ -177,7 +188,7 @@ impl Engine {
             // SAFETY: the caller's promise is passed on.
             && self.host.progress().is_some_and(|progress| unsafe { progress.try_send(op) });
         if is_sent {
-            self.recorder.end(self.recorder.begin(std::slice::from_ref(op), 0, site), None);
+            self.recorder.ring.note_sent(op, site);
         }
         is_sent
     }
@@ -281,10 +292,10 @@ impl Engine {
         }
         let (is_collective, numbers) = (ops[0].kind.is_collective(), &self.calls.on_host);
         let sequence = if is_collective { numbers.next() } else { 0 };
-        let entries = self.recorder.begin(ops, sequence, caller.site);
+        let entries = self.recorder.ring.begin(ops, sequence, caller.origin());
         // SAFETY: the ops are checked, and the caller vouches for their memory and their turn.
         let outcome = unsafe { self.host.run(ops, Context::new(sequence, caller.timeout)) };
-        self.recorder.end(entries, outcome.as_ref().err());
+        self.recorder.ring.end(entries, outcome.as_ref().err());
         match outcome {
             Ok(()) if is_collective => numbers.advance(ops.len()),
             Err(error) if !error.is_refusal() => {
@@ -347,10 +358,10 @@ impl Engine {
     }
 
     fn poison_during(&self, operation: &'static str, sequence: u64, error: Error) -> Error {
-        if !self.calls.is_aborted.load(Ordering::Acquire) {
-            self.recorder.met_during.get_or_init(|| (operation, sequence));
-        }
-        self.poison(error)
+        let is_first = !self.calls.is_aborted.load(Ordering::Acquire)
+            && self.recorder.met_during.set((operation, sequence)).is_ok();
+        let cause = self.poison(error);
+        if is_first { self.explain(cause) } else { cause }
     }
 
     /// Ends the group with `error`, unless it has failed already, and returns the first cause.
@@ -363,7 +374,7 @@ impl Engine {
             self.world.logbook.report(Some(&self.recorder), &cause);
         } else {
             // The rank may have carried on in other groups, and only now meet the failure.
-            self.world.logbook.excuse_all(&cause);
+            self.world.logbook.excuse_all(&cause, None);
         }
         cause
     }
@@ -389,6 +400,7 @@ impl Drop for Engine {
             return std::mem::forget((self.host.clone(), self.device.take(), self.world.clone()));
         }
         self.failure();
+        self.world.logbook.retire(&self.recorder);
         if let Some(device) = self.device.take() {
             device.close(self.world.options.timeout);
         }

@@ -17,10 +17,13 @@ use crate::backend::{
 };
 use crate::flight::{Logbook, Recorder};
 use crate::fork::Owner;
-use crate::{Error, ErrorKind, GroupOptions, PrefixStore, Result, Store};
+use crate::{Error, ErrorKind, GroupOptions, PrefixStore, Result, Store, lock};
 
 const WORLD: &str = "world";
 const MOST_RANKS: usize = 1 << 20;
+/// Of each group, in the flight record.
+const CALLS_KEPT: usize = 64;
+const MOST_CALLS_KEPT: usize = 1 << 20;
 
 /// A group that is about to be formed.
 pub(super) struct Founding<'a> {
@@ -45,7 +48,8 @@ impl Founding<'_> {
     /// The new group's recorder, and the request for its host communicator.
     fn prepare(&self, id: String, world: &World) -> (Arc<Recorder>, Connect) {
         let store = Arc::new(PrefixStore::new(format!("{id}/host"), self.store.clone()));
-        let recorder = Arc::new(Recorder::new(id, self.name.into(), self.members.clone()));
+        let calls = world.options.flight_calls.unwrap_or(0).max(CALLS_KEPT);
+        let recorder = Arc::new(Recorder::new(id, self.name.into(), self.members.clone(), calls));
         let timeout = world.options.timeout.min(self.wait);
         let options = GroupOptions { timeout, ..world.options.clone() };
         let request = Connect {
@@ -115,6 +119,7 @@ impl Founding<'_> {
     ) -> Result<Group> {
         let host: Arc<dyn Communicator> = host.into();
         world.logbook.adopt(&recorder);
+        request.device_tally.iter().for_each(|tally| _ = recorder.device_tally.set(tally.clone()));
         let device = world.backends.device.as_deref().map(|backend| {
             self.connect_device(backend, &host, &recorder.id, request, &world).map_err(|error| {
                 let error = self.explain(rendezvous::trace(error, &watch_over(&host, None)));
@@ -123,6 +128,8 @@ impl Founding<'_> {
             })
         });
         let device = device.transpose()?;
+        let communicators = [&host].into_iter().chain(device.as_ref().map(|it| &it.communicator));
+        *lock(&recorder.communicators) = communicators.map(Arc::downgrade).collect();
         tracing::debug!(group = self.name, rank = self.rank, size = self.members.len(), "formed");
         let engine = Arc::new(Engine {
             rank: self.rank,
@@ -135,7 +142,7 @@ impl Founding<'_> {
             world,
         });
         engine.world.engines.add(&engine);
-        Ok(Group { engine, timeout })
+        Ok(Group { engine, timeout, in_background: false })
     }
 
     fn connect_device(
@@ -227,6 +234,10 @@ impl Group {
     ) -> Result<Self> {
         if size > MOST_RANKS {
             let message = format!("a world of {size} ranks is past the limit of {MOST_RANKS}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        if let Some(calls) = options.flight_calls.filter(|&calls| calls > MOST_CALLS_KEPT) {
+            let message = format!("flight_calls is {calls}, past the limit of {MOST_CALLS_KEPT}");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         if size > 1 {

@@ -85,6 +85,7 @@ impl Group {
     #[track_caller]
     pub fn grow(&self, wait: Duration) -> Result<Self> {
         self.barrier()?;
+        let _shown = self.show_forming("grow");
         self.regroup(Terms { least: None, admits: true }, wait, || None)
     }
 
@@ -94,7 +95,7 @@ impl Group {
         if let Some(lineage) = &mut *lock(&self.engine.lineage) {
             lineage.arrivals = supervision.launchers.is_some().then_some(0);
         }
-        _ = self.engine.world.supervision.set(supervision);
+        self.engine.world.supervise(supervision, self.members());
     }
 
     /// Waits, as the newcomer with the global number `me`, until the world on `store` has grown.

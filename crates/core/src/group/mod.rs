@@ -23,6 +23,7 @@ mod solo;
 mod start;
 mod subgroup;
 mod survivors;
+mod timeouts;
 mod validate;
 mod values;
 mod watch;
@@ -44,7 +45,7 @@ pub use watch::Watch;
 pub use work::{Work, wait_any};
 
 use crate::backend::{Background, Op};
-use crate::flight::FlightRecord;
+use crate::flight::{FlightRecord, Waiting};
 use crate::{Call, Error, ErrorKind, GroupOptions, Result};
 
 /// One rank's handle on a set of ranks that communicate.
@@ -61,18 +62,28 @@ use crate::{Call, Error, ErrorKind, GroupOptions, Result};
 pub struct Group {
     engine: Arc<Engine>,
     timeout: Duration,
+    in_background: bool,
 }
 
 /// What a rank has done in a group. A straggler is the rank that has waited least.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// Calls begun.
     pub calls: u64,
     /// The sum of the sizes of each call's larger buffer.
     pub bytes: u64,
-    /// Time spent waiting for other ranks, but for the first microseconds of each wait.
+    /// Time spent waiting for other ranks, but for the first microseconds of each wait. A wait in
+    /// progress counts.
     pub waited: Duration,
+}
+
+impl std::ops::AddAssign for Stats {
+    fn add_assign(&mut self, other: Self) {
+        self.calls = self.calls.saturating_add(other.calls);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.waited = self.waited.saturating_add(other.waited);
+    }
 }
 
 impl Group {
@@ -122,7 +133,22 @@ impl Group {
     /// they have no deadline, and still notice a dead peer.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { engine: Arc::clone(&self.engine), timeout }
+        Self { engine: Arc::clone(&self.engine), timeout, in_background: self.in_background }
+    }
+
+    /// A handle for a thread of the library's. The rank counts as waiting in its calls only while
+    /// it is [`waiting`](Self::waiting).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_background(mut self) -> Self {
+        self.in_background = true;
+        self
+    }
+
+    /// Shows that the program waits for this group's calls [in the background](Self::in_background).
+    #[doc(hidden)]
+    pub fn waiting(&self) -> Waiting {
+        self.engine.recorder.waiting()
     }
 
     /// Runs `call` on this thread. On device memory it returns once the work is enqueued.
@@ -211,10 +237,8 @@ impl Group {
 
     /// This rank's totals in this group.
     pub fn stats(&self) -> Stats {
-        let Engine { recorder, host, device, .. } = &*self.engine;
-        let waited =
-            host.waited() + device.as_ref().map_or(Duration::ZERO, |it| it.communicator.waited());
-        Stats { calls: recorder.calls(), bytes: recorder.bytes(), waited }
+        // In a forked child, a thread that did not come along may hold the lock.
+        self.engine.owner.check().map(|()| self.engine.recorder.stats()).unwrap_or_default()
     }
 
     /// This rank's last calls in the world's live and failed groups. It works while a call is stuck.
@@ -225,7 +249,11 @@ impl Group {
     #[inline]
     #[track_caller]
     fn caller(&self) -> Caller {
-        Caller { timeout: self.timeout, site: Location::caller() }
+        Caller {
+            timeout: self.timeout,
+            site: Location::caller(),
+            in_background: self.in_background,
+        }
     }
 }
 

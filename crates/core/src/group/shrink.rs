@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::Group;
+use super::engine::Engine;
 use super::regroup::Terms;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,14 +21,26 @@ impl Group {
     ///
     /// This group is aborted, and so is every other made only of its members, where a survivor
     /// might be waiting. Form them anew from the result.
+    #[track_caller]
     pub fn shrink(&self, wait: Duration) -> Result<Self> {
+        let _shown = self.show_forming("shrink");
         self.regroup(Terms { least: None, admits: false }, wait, || Some(self.call_off()))
     }
 
     /// [`shrink`](Self::shrink), to a group of at `least` this many ranks in place of a majority.
     /// If ranks ask for different numbers, the largest counts.
+    #[track_caller]
     pub fn shrink_to(&self, least: usize, wait: Duration) -> Result<Self> {
+        let _shown = self.show_forming("shrink");
         self.regroup(Terms { least: Some(least), admits: false }, wait, || Some(self.call_off()))
+    }
+
+    /// Shows that this rank regroups, for as long as the result lives.
+    #[track_caller]
+    pub(super) fn show_forming(&self, operation: &'static str) -> Option<impl Sized> {
+        let Engine { owner, world, recorder, .. } = &*self.engine;
+        owner.check().ok()?;
+        Some(world.logbook.begin_forming(operation, self.name(), recorder.members.clone()))
     }
 
     /// Ends this group and those within it, and returns the first cause.

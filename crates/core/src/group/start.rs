@@ -9,6 +9,7 @@ use super::rows::{Transposition, has_rows};
 use super::sequence::Refused;
 use super::work::Work;
 use crate::backend::{Completion, Context, Op, Posted, Progress, Request, contain};
+use crate::flight::Origin;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
 
 impl Engine {
@@ -93,7 +94,11 @@ impl Engine {
             sequence = self.calls.on_host.next();
             self.calls.on_host.advance(ops.len());
         }
-        let entries = self.recorder.begin(ops, sequence, caller.site);
+        let entries = self.recorder.ring.begin(
+            ops,
+            sequence,
+            Origin { in_background: true, ..caller.origin() },
+        );
         let posted =
             Posted { id: 0.into(), kind, sequence, recorder: self.recorder.clone(), entries };
         let (completion, request) = Completion::new(ops, Some(posted));
@@ -121,7 +126,7 @@ impl Engine {
         caller: Caller,
         completion: Completion,
     ) -> Result<()> {
-        let engine = self.clone();
+        let (engine, caller) = (self.clone(), Caller { in_background: true, ..caller });
         let run = move |ops: &[Op<'_>], time_left| {
             // SAFETY: the ops were checked, and the caller keeps their buffers alive.
             let run = || unsafe { engine.execute_in_turn(ops, refused, caller, time_left) };

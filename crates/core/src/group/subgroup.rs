@@ -24,6 +24,7 @@ impl Group {
     ///
     /// Only those ranks make the call, all with the same `name` and list. What other groups they
     /// or anyone else have formed does not matter.
+    #[track_caller]
     pub fn subgroup(&self, name: &str, ranks: &[usize]) -> Result<Self> {
         self.child(name, ranks, None)
     }
@@ -53,6 +54,7 @@ impl Group {
             .inspect_err(|error| _ = self.engine.poison(error.clone()))
     }
 
+    #[track_caller]
     fn child(&self, name: &str, ranks: &[usize], how: Option<Derivation<'_>>) -> Result<Self> {
         self.engine.owner.check()?;
         let rank = self.place_in(ranks).map_err(|error| {
@@ -73,6 +75,8 @@ impl Group {
             wait: self.timeout,
             parent_failure: FailureWatch::default(),
         };
+        let _shown =
+            self.engine.world.logbook.begin_forming("subgroup", name, founding.members.clone());
         let group = hash(&(key, count)).and_then(|id| self.form(founding, ranks, key, id));
         lock(&self.engine.calls.children).insert(key as u64, (count + 1, false));
         group.inspect_err(|error| self.engine.world.logbook.report(None, error))

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::engine::Engine;
 use crate::backend::{Outcome, Posted, Progress, Request};
+use crate::flight::Waiting;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// How long a wait for calls of several worlds advances them itself, before it sleeps.
@@ -44,6 +45,11 @@ impl Work {
         self.posted().and_then(|_| self.engine.host.progress())
     }
 
+    #[inline]
+    fn set_awaited(&self, is_awaited: bool) {
+        self.posted().inspect(|it| it.recorder.ring.set_awaited(it.entries.clone(), is_awaited));
+    }
+
     /// In a forked child there is nothing to wait for.
     #[inline]
     pub(super) fn has_ended(&self) -> bool {
@@ -67,7 +73,13 @@ impl Work {
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         self.has_ended()
             || match self.progress() {
-                Some(progress) => progress.wait(&|| self.is_request_done(), timeout),
+                Some(progress) if timeout.is_zero() => {
+                    progress.wait(&|| self.is_request_done(), timeout)
+                }
+                Some(progress) => {
+                    let _shown = Awaited::new(self);
+                    progress.wait(&|| self.is_request_done(), timeout)
+                }
                 None => wait_any([self], timeout).is_some(),
             }
     }
@@ -93,6 +105,7 @@ impl Work {
         if self.is_done() || self.is_done_or_wake(context.waker()) {
             return Poll::Ready(());
         }
+        self.set_awaited(true);
         self.progress().inspect(|progress| progress.hand_over());
         Poll::Pending
     }
@@ -117,6 +130,31 @@ impl Work {
             Error::new(ErrorKind::Aborted, "the receive was cancelled")
                 .with_group(&self.engine.recorder.name)
         })
+    }
+}
+
+/// Shows in the flight record, while it lives, that a thread waits for a call.
+struct Awaited<'a> {
+    call: &'a Work,
+    /// For a call that runs on a thread, whose entry in the record is not known here.
+    _group: Option<Waiting>,
+}
+
+impl<'a> Awaited<'a> {
+    #[inline]
+    fn new(call: &'a Work) -> Self {
+        call.set_awaited(true);
+        Self { call, _group: call.posted().is_none().then(|| call.engine.recorder.waiting()) }
+    }
+}
+
+impl Drop for Awaited<'_> {
+    /// A call that has failed goes on showing it.
+    #[inline]
+    fn drop(&mut self) {
+        if !self.call.is_request_done() {
+            self.call.set_awaited(false);
+        }
     }
 }
 
@@ -176,11 +214,13 @@ pub fn wait_any<'a, W: AsRef<Work> + ?Sized + 'a>(
             break;
         }
     }
+    let mut shown = None;
     loop {
         let left = timeout.saturating_sub(started.elapsed());
         if left.is_zero() || first_ended().is_some() {
             return first_ended();
         }
+        shown.get_or_insert_with(|| Vec::from_iter(calls.iter().map(|call| Awaited::new(call))));
         let waker = this_thread();
         if !calls.iter().any(|call| call.is_done_or_wake(&waker)) {
             backends().for_each(Progress::hand_over);

@@ -21,3 +21,17 @@ pub(super) struct World {
     pub(super) supervision: OnceLock<Supervision>,
     pub(super) store: Arc<dyn Store>,
 }
+
+impl World {
+    /// Tells it, once it has formed with these `members`, about its job.
+    pub(super) fn supervise(&self, supervision: Supervision, members: &[usize]) {
+        supervision.observers.iter().for_each(|observer| observer.watch(&self.logbook, members));
+        _ = self.supervision.set(supervision);
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        self.logbook.close();
+    }
+}

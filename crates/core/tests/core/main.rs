@@ -6,3 +6,4 @@ mod handshake;
 mod refusals;
 mod roll_call;
 mod scale;
+mod timeline;

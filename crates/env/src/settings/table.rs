@@ -32,6 +32,7 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("etcd.key", PemFile, None),
     ("etcd.password", Secret, None),
     ("etcd.user", Text, None),
+    ("flight_calls", Count, None),
     ("flight_dir", Text, None),
     ("host_name", Text, None),
     ("init_method", InitMethod, Some("env://")),
@@ -47,10 +48,12 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("pin", Switch, Some("true")),
     ("plugin_path", Text, None),
     ("secret_file", Text, None),
+    ("status", Switch, Some("true")),
     ("store_host", Choice(&["auto", "external", "torch"]), Some("auto")),
     ("timeout", Duration, Some("1800")),
     ("token", Secret, None),
     ("transport", Choice(&["auto", "shm", "tcp"]), Some("auto")),
+    ("warn_after", Duration, Some("60")),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

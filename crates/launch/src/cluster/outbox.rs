@@ -36,7 +36,16 @@ pub(super) fn serve(link: &Link, requests: &Receiver<Request>) -> Result<()> {
         let mut messages = Vec::new();
         for request in [first].into_iter().chain(requests.try_iter()) {
             match request {
-                Request::Post(message) => messages.push(message),
+                Request::Post(mut message) => {
+                    if let Message::Done { attempt, report, .. } = &mut message
+                        && let Some(first) = report.outcome.failures.first_mut()
+                    {
+                        let verdict =
+                            dist_status::recent_verdict(&link.ranks_keys(*attempt), first.rank);
+                        first.verdict = verdict.map(|finding| finding.text);
+                    }
+                    messages.push(message);
+                }
                 Request::Append(decision) => {
                     decision.append(&link.keys, link.decisions.load(Ordering::Relaxed))?;
                 }

@@ -22,7 +22,11 @@ impl Meeting<'_> {
         if self.is_newcomer {
             return self.as_newcomer(keys, Leases::Renewed, address);
         }
-        let supervision = Supervision { leases: Leases::Renewed, launchers: self.launchers(&keys) };
+        let supervision = Supervision {
+            leases: Leases::Renewed,
+            launchers: self.launchers(&keys),
+            observers: Vec::new(),
+        };
         let met = self.through_supervised(keys, supervision);
         let mut met = met.map_err(|error| self.advise_on_job_id(error))?;
         met.place.address = Some(address).filter(|ip| !ip.is_loopback());

@@ -71,7 +71,8 @@ struct Met {
     store: Arc<dyn Store>,
     session: String,
     place: Place,
-    master: Option<Endpoint>,
+    /// A TCP store's address, and all its keys.
+    master: Option<(Endpoint, Arc<dyn Store>)>,
     /// Whether the store is a server of ours, which warns if it is open to the network.
     warns: bool,
     attendance: Option<Arc<Attendance>>,
@@ -159,6 +160,7 @@ pub(crate) fn join(
     options.deterministic = deterministic;
     options.check_device_calls = check_device_calls;
     options.flight_dir = settings.get("flight_dir").map(Into::into);
+    options.flight_calls = settings.get("flight_calls").and_then(|calls| calls.parse().ok());
     options.params = settings.params();
     options.address = match meeting.chosen_address.or(place.address) {
         Some(address) => address,
@@ -181,7 +183,7 @@ pub(crate) fn join(
     let Identity { rank, world_size, attempt, .. } = *me;
     let layout = place.layout;
     tracing::debug!(rank, world_size, ?layout, address = %options.address, "met the other ranks");
-    let agreed = place.same_terms.then_some(session);
+    let (master, root) = master.unzip();
     Ok(Job {
         rank,
         world_size,
@@ -191,7 +193,9 @@ pub(crate) fn join(
         settings,
         options,
         store,
-        agreed,
+        root,
+        session,
+        has_same_terms: place.same_terms,
         attendance,
         supervision,
         is_newcomer,
@@ -242,6 +246,7 @@ impl Meeting<'_> {
 
     fn roll_call<'a>(&'a self, store: &'a dyn Store) -> RollCall<'a> {
         RollCall::new(store, self.me.rank, self.me.world_size, &self.host, self.time_left())
+            .warn_after(self.settings.duration("warn_after").unwrap_or(Duration::MAX))
     }
 
     /// Counted down in whole seconds, because errors quote it.

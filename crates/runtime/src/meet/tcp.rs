@@ -115,11 +115,12 @@ impl Meeting<'_> {
         let client = &store.client;
         let keys: Arc<dyn Store> = store.clone();
         if self.is_newcomer {
-            let met = self.as_newcomer(keys, Leases::Connected, client.local_ip())?;
-            return Ok(Met { master: Some(at.clone()), ..met });
+            let met = self.as_newcomer(keys.clone(), Leases::Connected, client.local_ip())?;
+            return Ok(Met { master: Some((at.clone(), keys)), ..met });
         }
         let leases = if client.is_pytorch() { Leases::None } else { Leases::Connected };
-        let supervision = Supervision { leases, launchers: self.launchers(&keys) };
+        let supervision =
+            Supervision { leases, launchers: self.launchers(&keys), observers: Vec::new() };
         let claims = Claims::new(client, self);
         claims.check()?;
         let attendance = self.is_joint().then(|| Arc::new(Attendance::new(store.clone())));
@@ -154,7 +155,8 @@ impl Meeting<'_> {
             None => roll_call()?,
         };
         claims.take()?;
-        let (store, master) = (self.session_keys(watched, &session), Some(at.clone()));
+        let (store, master) =
+            (self.session_keys(watched.clone(), &session), Some((at.clone(), watched)));
         Ok(Met {
             store,
             session,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use dist_core::flight::Waiting;
 use dist_core::{Error, ErrorKind, Group, Result};
 use flume::r#async::RecvFut;
 
@@ -23,13 +24,14 @@ pub(super) struct Relay {
     next: RecvFut<'static, Result<Message>>,
     /// Woken when the queue's group fails, for as long as it is kept here.
     waker: Option<Arc<Waker>>,
+    waiting: Option<Waiting>,
 }
 
 impl Relay {
     pub(super) fn start(feed: Group, mut fanout: Fanout) -> Result<Self> {
         let (own, messages) = flume::bounded(BACKLOG_STEPS);
         let (group, mut receiver) =
-            (feed.with_timeout(Duration::MAX), Receiver::new(LEADER, DOWN, None));
+            (feed.with_timeout(Duration::MAX).in_background(), Receiver::new(LEADER, DOWN, None));
         let relay = move || loop {
             let message = blocked(receiver.poll(&group, Wait::Block));
             // The others first, since this rank may exit as soon as it has the message.
@@ -49,6 +51,7 @@ impl Relay {
             next: messages.clone().into_recv_async(),
             messages,
             waker: None,
+            waiting: None,
         })
     }
 
@@ -67,7 +70,10 @@ impl Relay {
             group.wake_on_failure(self.waker.insert(Arc::new(waker.clone())));
         }
         group.failure().map_or(Ok(()), |error| Err(group.fail(error)))?;
-        let message = ready!(Pin::new(&mut self.next).poll(&mut Context::from_waker(waker)));
+        let message = Pin::new(&mut self.next).poll(&mut Context::from_waker(waker));
+        let waits = message.is_pending() && matches!(wait, Wait::Wake(_));
+        self.waiting = self.feed.as_ref().filter(|_| waits).map(Group::waiting);
+        let message = ready!(message);
         self.next = self.messages.clone().into_recv_async();
         let panicked =
             || blame(group, group.rank(), ErrorKind::Backend, "has lost its relay thread");

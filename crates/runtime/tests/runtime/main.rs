@@ -15,6 +15,8 @@ mod joint;
 #[cfg(feature = "cpu")]
 mod lead;
 mod log;
+#[cfg(all(feature = "cpu", feature = "metrics"))]
+mod metrics;
 #[cfg(all(feature = "nccl", target_os = "linux"))]
 mod nccl;
 mod process;

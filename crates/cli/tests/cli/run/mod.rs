@@ -13,6 +13,7 @@ mod nodes;
 mod one_node;
 mod output;
 mod secret;
+mod status;
 mod two_jobs;
 
 use std::fs;

@@ -8,10 +8,10 @@ use rustix::process::Signal;
 use super::{LONG, Script, pid_in, run, send, start, within, works};
 
 /// Each host's own name resolves to loopback, and both have one address on a docker bridge.
-struct Hosts([Script; 2]);
+pub(super) struct Hosts([Script; 2]);
 
 impl Hosts {
-    fn new() -> Option<Self> {
+    pub(super) fn new() -> Option<Self> {
         if !works("unshare --net --uts --mount ip link add x type veth peer name y") {
             return None;
         }
@@ -35,7 +35,7 @@ impl Hosts {
         Some(hosts)
     }
 
-    fn on(&self, host: usize, command: &str) -> String {
+    pub(super) fn on(&self, host: usize, command: &str) -> String {
         format!("exec nsenter --target {} --net --uts --mount {command}", self.0[host].tree.id())
     }
 
