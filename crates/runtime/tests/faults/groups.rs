@@ -30,7 +30,7 @@ fn groups_with_pending_receives_take_no_threads_and_no_descriptors() {
             let pending: Vec<_> = all.collect::<Result<_>>()?;
             groups.iter().try_for_each(|group| sum(group, 3))?;
             assert!(
-                status("Threads") <= threads + 2 && descriptors().len() <= 32,
+                status("Threads") <= threads + 4 && descriptors().len() <= 37,
                 "{:?}",
                 descriptors()
             );

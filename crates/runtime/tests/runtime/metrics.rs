@@ -51,7 +51,7 @@ fn counters_show_a_wait_in_progress_and_keep_what_dropped_groups_did() -> Result
             }
             group.all_reduce(&mut [1_u32; 5], ReduceOp::Sum)?;
         }
-        Ok(())
+        Result::<()>::Ok(())
     })?;
     for rank in ["0", "1"] {
         assert_eq!(
