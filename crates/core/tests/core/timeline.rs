@@ -109,3 +109,16 @@ fn a_trace_has_one_clock_and_splits_calls_where_the_last_rank_arrives() {
     assert!(spans(2, "waiting").is_empty());
     assert_eq!(spans(2, "moving"), [[40, 10], [90, 2], [120, 3]]);
 }
+
+#[test]
+fn a_receive_finds_its_send_although_that_was_noted_late_or_the_records_begin_apart() {
+    let sends = [100, 203, 303, 403].map(|at| call("send", 1, at, Some(at)));
+    let receives = [201, 301, 401].map(|end| call("recv", 0, end - 50, Some(end)));
+    let records = [(0, &sends[..]), (1, &receives)]
+        .map(|(rank, calls)| record(rank, "a", vec![group("g", &[0, 1], calls)]));
+    let mut trace = Vec::new();
+    write_trace(&records, &mut trace).unwrap();
+    let trace: Value = serde_json::from_slice(&trace).unwrap();
+    let waits = trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["cat"] == "waiting");
+    assert_eq!(Vec::from_iter(waits.map(|it| it["dur"].as_f64().unwrap())), [50.0; 3]);
+}

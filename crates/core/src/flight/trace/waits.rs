@@ -1,6 +1,6 @@
 //! How long each call waited, from when the other ranks made theirs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::Slice;
 use crate::OpKind;
@@ -19,9 +19,7 @@ pub(super) fn find(slices: &[Slice<'_>]) -> Vec<Option<Wait>> {
     let mut collectives: HashMap<_, Vec<usize>> = HashMap::new();
     // The sends and the receives from one rank to another with one tag.
     let mut channels: HashMap<_, [Vec<usize>; 2]> = HashMap::new();
-    let mut recorded_since = HashMap::new();
-    for (index, &Slice { record, group, call, start, end }) in slices.iter().enumerate() {
-        recorded_since.entry((&group.id, record.rank)).or_insert(start);
+    for (index, &Slice { record, group, call, end, .. }) in slices.iter().enumerate() {
         if call.on_device || call.state == State::Refused {
             continue;
         }
@@ -48,15 +46,8 @@ pub(super) fn find(slices: &[Slice<'_>]) -> Vec<Option<Wait>> {
     {
         calls.iter().for_each(|&index| waits[index] = calls.last().copied().map(arrival));
     }
-    for ((id, _, receiver, _), [sends, receives]) in channels {
-        // The receives of earlier sends have left the record.
-        let since = recorded_since.get(&(id, receiver)).copied().unwrap_or(i128::MAX);
-        let mut sends = sends.into_iter().skip_while(|&send| slices[send].end < since).peekable();
-        for receive in receives {
-            let Some(send) = sends.next_if(|&send| slices[send].start <= slices[receive].end)
-            else {
-                continue;
-            };
+    for [sends, receives] in channels.values() {
+        for (send, receive) in pair(slices, sends, receives) {
             waits[receive] = Some(arrival(send));
             // A small message goes before its receive is posted.
             let has_waited = slices[receive].start <= slices[send].end;
@@ -64,4 +55,22 @@ pub(super) fn find(slices: &[Slice<'_>]) -> Vec<Option<Wait>> {
         }
     }
     waits
+}
+
+/// Messages keep their order, but the two records may begin at different ones. A receive that has
+/// waited ends when its send does, so each votes for that alignment with the time that it took.
+fn pair(slices: &[Slice<'_>], sends: &[usize], receives: &[usize]) -> Vec<(usize, usize)> {
+    let mut votes: BTreeMap<isize, i128> = BTreeMap::new();
+    for (at, receive) in receives.iter().map(|&it| &slices[it]).enumerate() {
+        let later = sends.partition_point(|&send| slices[send].end < receive.end);
+        let around = later.saturating_sub(1)..sends.len().min(later + 1);
+        let nearest = around.min_by_key(|&it| (slices[sends[it]].end - receive.end).abs());
+        if let Some(nearest) = nearest.filter(|_| receive.call.state == State::Done) {
+            *votes.entry(nearest as isize - at as isize).or_default() +=
+                receive.end - receive.start;
+        }
+    }
+    let Some((offset, _)) = votes.into_iter().max_by_key(|it| it.1) else { return Vec::new() };
+    let send_of = |at: usize| sends.get(at.checked_add_signed(offset)?).copied();
+    receives.iter().enumerate().filter_map(|(at, &receive)| Some((send_of(at)?, receive))).collect()
 }
