@@ -139,8 +139,9 @@ pub(crate) fn run(args: Args) -> Outcome {
             if args.json { report.json().to_string() } else { table::render(&report, args.all) };
         print::result(format!("{}{text}\n", if clears { CLEAR_SCREEN } else { "" }))
     };
-    // A silent rank is the news, and would take as long again.
-    if !args.watch && sample.survey.silences.values().any(|it| !it.has_ended) {
+    // A silent rank that is waited for is the news, and would take as long again.
+    let is_silent = |rank: &usize| sample.survey.silences.get(rank).is_some_and(|it| !it.has_ended);
+    if !args.watch && sample.verdict(Duration::ZERO).waiting_for.iter().any(is_silent) {
         show(None, &sample)?;
         return Ok(ExitCode::SUCCESS);
     }

@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::{fmt, mem};
 
 use super::Op;
-use crate::flight::Recorder;
+use crate::flight::{Recorder, Waiting};
 use crate::fork::lock;
 use crate::group::Transposition;
 use crate::{Error, ErrorKind, OpKind, Result};
@@ -36,6 +36,7 @@ struct State {
     /// What the call needs until it ends, once its handle has been dropped.
     orphan: Option<Box<dyn Send>>,
     transpositions: Vec<Transposition>,
+    waiting: Option<Waiting>,
 }
 
 /// The bits of a request's flags. Most calls end with no more than setting the first.
@@ -100,6 +101,11 @@ impl Request {
         self.is_done()
     }
 
+    /// Shows the rank as waiting for the group of `recorder`, until the call has ended.
+    pub(crate) fn show_waiting(&self, recorder: &Arc<Recorder>) {
+        self.before_end(|state| _ = state.waiting.get_or_insert_with(|| recorder.waiting()));
+    }
+
     /// Drops `orphan` once the call has ended.
     pub(crate) fn keep_until_done(&self, orphan: Box<dyn Send>) {
         self.before_end(|state| state.orphan = Some(orphan));
@@ -114,12 +120,13 @@ impl Request {
     #[inline(never)]
     fn end_with_state(&self) {
         let mut guard = lock(&self.state);
-        let State { outcome, wakers, orphan, transpositions } =
+        let State { outcome, wakers, orphan, transpositions, waiting } =
             &mut **guard.get_or_insert_default();
         match outcome {
             Outcome::Done => transpositions.drain(..).for_each(Transposition::apply),
             Outcome::Cancelled | Outcome::Failed(_) => transpositions.clear(),
         }
+        *waiting = None;
         let (wakers, orphan) = (mem::take(wakers), orphan.take());
         self.flags.fetch_or(DONE, AcqRel);
         drop(guard);

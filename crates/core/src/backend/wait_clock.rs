@@ -6,7 +6,7 @@ use std::time::Duration;
 
 /// The low bits count the waits in progress.
 const COUNT_BITS: u32 = 12;
-/// The others count time in units of 64 ns, which lasts for nine years.
+/// The others count time in units of 64 ns, which lasts for four years.
 const UNIT_BITS: u32 = 6;
 
 /// What a backend's [`waited`](super::Communicator::waited) can return. Times are nanoseconds on

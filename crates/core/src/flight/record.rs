@@ -78,6 +78,9 @@ pub(super) struct CallRecord {
     /// Whether the program waited for such a call when it failed, or does now.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub(super) awaited: bool,
+    /// Whether it is pending, and has no deadline.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(super) endless: bool,
 }
 
 /// A call that is making a group.

@@ -111,6 +111,7 @@ impl Noted {
             end: (!self.is_pending()).then(|| clock.unix_nanos(self.end)),
             in_background,
             awaited: in_background && self.is_unfinished() && (self.is_awaited || all_awaited),
+            endless: self.is_pending() && progress & IS_ENDLESS != 0,
         })
     }
 }

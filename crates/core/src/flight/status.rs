@@ -157,6 +157,13 @@ impl Status {
             || record.groups.iter().flat_map(|group| group.calls.iter().map(move |it| (group, it)));
         let last = calls().max_by_key(|(_, call)| call.start);
         let last_start = last.and_then(|(_, call)| call.start);
+        // A thread that blocks for ever in a receive, while another makes calls, only listens.
+        let programs = calls().filter(|(_, it)| !it.in_background || it.sequence.is_some());
+        let carried_on = programs.filter_map(|(_, call)| call.start).max();
+        let is_waited_for = |call: &&CallRecord| match call.in_background {
+            true => call.awaited,
+            false => !(call.endless && call.operation == OpKind::Recv && call.start < carried_on),
+        };
         let (mut waits, mut groups) = (Vec::new(), Vec::new());
         for group in &record.groups {
             let is_unfinished = |call: &&CallRecord| match call.state {
@@ -173,7 +180,7 @@ impl Status {
                 waits.push(Wait { activity, group: groups.len(), need });
             };
             let unfinished = || group.calls.iter().filter(is_unfinished);
-            for call in unfinished().filter(|it| !it.in_background || it.awaited) {
+            for call in unfinished().filter(is_waited_for) {
                 match (call.on_device, call.sequence, message(group, call)) {
                     (true, ..) => wait(call, Need::Device),
                     (_, Some(sequence), _) => wait(call, Need::Collective(sequence)),
@@ -182,8 +189,10 @@ impl Status {
                     }
                 }
             }
+            // A failure has ended what the group had enqueued.
             if let Some(call) =
                 group.calls.iter().rfind(|it| it.on_device && it.state == State::Done)
+                && !(is_live && group.failure.is_some())
             {
                 wait(call, Need::Device);
             }
@@ -253,4 +262,28 @@ fn collectives_of_version_1(group: &GroupRecord) -> [u64; 2] {
             group.calls.iter().filter(|it| it.on_device == on_device && it.state != State::Refused);
         made.filter_map(|call| call.sequence).max().unwrap_or(unknown)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::flight::Survey;
+
+    #[test]
+    fn a_running_rank_does_not_wait_for_the_device_of_a_failed_group() {
+        let waiting_for = |failure: Option<&str>| {
+            let call = json!({
+                "operation": "all_reduce", "sequence": 1, "dtype": "u8", "count": 1,
+                "on_device": true, "call": "", "site": "", "state": "done",
+            });
+            let group = json!({"id": "g", "name": "g", "members": [0, 1], "failure": failure, "calls": [call]});
+            let record = json!({"version": 2, "world": "w", "rank": 0, "host": "a", "pid": 1, "groups": [group]});
+            let status = Status::of(&serde_json::from_value(record).unwrap(), true);
+            let survey = Survey { statuses: [(0, status)].into(), ..Survey::default() };
+            survey.verdict(Duration::ZERO).waiting_for
+        };
+        assert_eq!((waiting_for(None), waiting_for(Some("rank 1 is lost"))), (vec![1], vec![]));
+    }
 }

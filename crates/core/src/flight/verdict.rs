@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::EdgeRef;
 use serde::{Deserialize, Serialize};
 
 use super::status::{Message, Need, Position, Wait};
@@ -144,8 +145,6 @@ impl<'a> Graph<'a> {
     /// What `rank` waits for, if it has this `need` in `group`.
     fn awaited(&mut self, rank: usize, group: &'a Position, need: Need) -> Vec<NodeIndex> {
         let id = &*group.id;
-        let has_ended =
-            |survey: &Survey, rank| survey.silences.get(&rank).is_some_and(|it| it.has_ended);
         Vec::from_iter(match need {
             Need::Collective(sequence) => {
                 self.members(Node::Laggards(id, need), group, |graph, member| {
@@ -154,7 +153,7 @@ impl<'a> Graph<'a> {
             }
             // A group that shrinks does not wait for the dead.
             Need::Forming => self.members(Node::Laggards(id, need), group, |graph, member| {
-                !graph.positions.contains_key(&(member, id)) && !has_ended(graph.survey, member)
+                !graph.positions.contains_key(&(member, id)) && !graph.survey.has_ended(member)
             }),
             Need::Message((_, None, _)) => self.members(Node::Anyone(id), group, |_, _| true),
             Need::Message((is_send, Some(peer), tag)) => {
@@ -166,18 +165,24 @@ impl<'a> Graph<'a> {
         })
     }
 
+    /// Whether it has dropped the group, which would have failed if that had been too soon.
+    fn has_left(&self, member: usize, id: &str) -> bool {
+        let has_answered = self.survey.statuses.contains_key(&member);
+        has_answered && !self.positions.contains_key(&(member, id)) || self.survey.has_ended(member)
+    }
+
     fn awaited_on_device(&mut self, rank: usize, group: &'a Position) -> Vec<NodeIndex> {
         let (id, positions) = (&*group.id, &self.positions);
         let collectives = |member| positions.get(&(member, id)).map(|it| it.collectives[1]);
-        let slowest = *self
-            .slowest_device
-            .entry(id)
-            .or_insert_with(|| group.members.iter().map(collectives).min()?);
+        let slowest = self.slowest_device.get(id).copied().unwrap_or_else(|| {
+            group.members.iter().filter(|&it| !self.has_left(it, id)).map(collectives).min()?
+        });
+        self.slowest_device.insert(id, slowest);
         let is_behind = |&&(peer, count): &&(usize, u64)| {
             let theirs = positions
                 .get(&(peer, id))
                 .map(|it| it.device_messages.iter().find(|it| it.0 == rank));
-            theirs.flatten().is_none_or(|theirs| theirs.1 < count)
+            !self.has_left(peer, id) && theirs.flatten().is_none_or(|theirs| theirs.1 < count)
         };
         let peers = Vec::from_iter(group.device_messages.iter().filter(is_behind).map(|it| it.0));
         let mut awaited = Vec::from_iter(peers.into_iter().map(|peer| self.node(Node::Rank(peer))));
@@ -187,6 +192,7 @@ impl<'a> Graph<'a> {
                 group,
                 |graph, member| {
                     graph.positions.get(&(member, id)).map(|it| it.collectives[1]) == slowest
+                        && !graph.has_left(member, id)
                 },
             ));
         }
@@ -221,8 +227,8 @@ impl<'a> Graph<'a> {
     fn describe_cycle(&self, nodes: &[NodeIndex]) -> String {
         let (within, mut calls) = (HashSet::<_>::from_iter(nodes), BTreeMap::<_, Vec<_>>::new());
         for &node in nodes {
-            let mut onward = self.edges.neighbors(node).filter(|to| within.contains(to));
-            let wait = onward.find_map(|to| self.edges[self.edges.find_edge(node, to)?]);
+            let mut onward = self.edges.edges(node).filter(|it| within.contains(&it.target()));
+            let wait = onward.find_map(|edge| *edge.weight());
             if let (Node::Rank(rank), Some(wait)) = (self.edges[node], wait) {
                 calls.entry(wait.activity.to_string()).or_default().push(rank);
             }
@@ -265,6 +271,10 @@ impl Survey {
             self.finding(&graph, &components[end], waiters)
         };
         Verdict { waiting_for, findings: waiters.into_iter().map(finding).collect() }
+    }
+
+    fn has_ended(&self, rank: usize) -> bool {
+        self.silences.get(&rank).is_some_and(|it| it.has_ended)
     }
 
     /// Sorts ends, the worst first: silent ranks, cycles, and then those longest in their own code.

@@ -211,7 +211,10 @@ impl Engine {
         let Some(first) = ops.first() else { return self.ensure_alive() };
         let (_inside, refused) = self.admit(first, caller.site)?;
         if self.calls.lanes.is_busy() && first.input.device == Device::Host {
+            // The record gets this call only in its turn, and until then shows those ahead of it.
+            let shown = (!caller.in_background).then(|| self.recorder.waiting());
             let turn = self.calls.lanes.turn(ops, caller.timeout);
+            let _shown_if_overdue = shown.filter(|_| turn.time_left.is_none());
             // SAFETY: the caller's promise is passed on.
             return unsafe { self.execute_in_turn(ops, refused, caller, turn.time_left) };
         }

@@ -15,8 +15,12 @@ impl Engine {
         let logbook = &self.world.logbook;
         let is_ours =
             cause.kind() == ErrorKind::Timeout && cause.group() == Some(&self.recorder.name);
-        let waited =
-            is_ours.then(|| logbook.status().waits().filter_map(|it| it.age).max()).flatten();
+        // Another thread may have waited far longer in another group.
+        let longest = || {
+            let status = logbook.status();
+            status.waits().filter(|it| it.group == self.recorder.name).filter_map(|it| it.age).max()
+        };
+        let waited = is_ours.then(longest).flatten();
         let finding = waited.filter(|&waited| waited >= WAITED).and_then(|waited| {
             self.world.supervision.get()?.observers.iter().find_map(|it| it.explain_timeout(waited))
         });

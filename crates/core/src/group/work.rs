@@ -105,7 +105,12 @@ impl Work {
         if self.is_done() || self.is_done_or_wake(context.waker()) {
             return Poll::Ready(());
         }
-        self.set_awaited(true);
+        match &self.request {
+            Some(request) if request.posted.is_none() => {
+                request.show_waiting(&self.engine.recorder)
+            }
+            _ => self.set_awaited(true),
+        }
         self.progress().inspect(|progress| progress.hand_over());
         Poll::Pending
     }

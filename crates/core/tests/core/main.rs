@@ -7,3 +7,4 @@ mod refusals;
 mod roll_call;
 mod scale;
 mod timeline;
+mod waits;

@@ -68,6 +68,8 @@ fn a_device_waits_for_the_ranks_that_have_not_enqueued_its_calls() {
     assert!(verdict(&unsent).starts_with("rank 0 waits for rank 2 ("));
     let level = [rank(0, 9, json!([[2, 4]])), rank(1, 9, json!([])), rank(2, 9, json!([[0, 4]]))];
     assert!(diagnose(&level).starts_with("group g"));
+    let dropped = [rank(0, 9, json!([[2, 4]])), rank(1, 9, json!([])), record(2, "a", vec![])];
+    assert!(diagnose(&dropped).starts_with("group g"), "{}", diagnose(&dropped));
 }
 
 #[test]

@@ -145,6 +145,17 @@ fn a_slow_rank_is_the_straggler_and_watching_ends_with_the_job() {
 }
 
 #[test]
+fn a_silent_rank_that_was_left_out_does_not_hide_the_straggler() {
+    let rank = format!("WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT={} stuck shrink", port());
+    let job = start(&format!("RANK=1 {rank} & RANK=2 {rank} & RANK=0 {rank} && wait"));
+    let ranks = job.lines(3);
+    let pid_of = |rank| pid_in(ranks.iter().find(|it| it.starts_with(rank)).unwrap());
+    send(pid_of("rank 2"), Signal::STOP);
+    let answer = verdict_of(pid_of("rank 0"), &[1], "is the straggler");
+    assert_eq!(answer["ranks"][2]["state"], "silent");
+}
+
+#[test]
 fn equal_states_share_a_row() {
     let job = start("exec distctl run -n 40 stuck");
     verdict_of(job.tree.id(), &[39], "ranks 0-38 wait for rank 39");
@@ -260,6 +271,13 @@ fn a_timeout_in_a_cycle_shows_it() {
             "rank 1: barrier #1 on group b",
         ],
     );
+}
+
+#[test]
+fn a_thread_that_listens_does_not_move_the_blame_for_a_timeout() {
+    let ended = run("distctl run -n 3 stuck listeners");
+    ended.assert_fails(1, &["distctl: rank 0 waits for rank 1 (", "in its own code"]);
+    assert!(!ended.err.contains("because of rank 2"), "{ended:#?}");
 }
 
 #[test]

@@ -53,12 +53,39 @@ fn steps(world: &Group, extra: Duration) -> Result<()> {
     Ok(())
 }
 
+/// Rank 0 waits for rank 1, which sleeps. A thread of each listens for rank 2, which is idle.
+fn listeners(world: &Group) -> Result<()> {
+    let control = world.subgroup("control", &[0, 1, 2])?.with_timeout(Duration::MAX);
+    let pair = (world.rank() < 2).then(|| world.subgroup("pair", &[0, 1])).transpose()?;
+    if world.rank() < 2 {
+        let listener = control.with_timeout(Duration::MAX);
+        std::thread::spawn(move || listener.recv(&mut [0_u8], 2, 0));
+        while control.stats().calls == 0 {
+            std::thread::yield_now();
+        }
+    }
+    ready(world)?;
+    match pair.as_ref().filter(|_| world.rank() == 0) {
+        Some(pair) => pair.with_timeout(Duration::from_secs(1)).barrier(),
+        None => {
+            sleep_until_told();
+            Ok(())
+        }
+    }
+}
+
 fn main() -> Result<()> {
     let world = dist_runtime::init()?;
     let rank = world.rank();
     match std::env::args().nth(1).as_deref() {
         Some("steps") => steps(&world, Duration::ZERO),
         Some("slow") => steps(&world, Duration::from_millis(40)),
+        Some("listeners") => listeners(&world),
+        Some("shrink") if rank == 2 => ready(&world).map(|()| sleep_until_told()),
+        Some("shrink") => {
+            ready(&world)?;
+            steps(&world.shrink(Duration::from_secs(1))?, Duration::from_millis(40))
+        }
         Some("idle") => ready(&world).map(|()| sleep_until_told()),
         Some("receive") if rank == 1 => ready(&world).and_then(|()| world.recv(&mut [0_u8], 0, 0)),
         Some("receive") => ready(&world).and_then(|()| world.barrier()),
