@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use dist_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpgid, kill_process_group, waitid};
 
 /// How long killed processes get to disappear. One stuck in a driver never does.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -84,6 +84,15 @@ impl Guard {
         };
         self.leaders.push(child);
         Ok(started)
+    }
+
+    /// Whether the process is in a leader's group, or has the mark.
+    pub(crate) fn owns(&self, pid: u32) -> bool {
+        let group = getpgid(Pid::from_raw(pid.cast_signed()));
+        self.leaders.iter().any(|leader| group == Ok(Pid::from_child(leader)))
+            || std::fs::read(format!("/proc/{pid}/environ")).is_ok_and(|it| {
+                it.split(|&byte| byte == 0).any(|it| it.starts_with(self.mark.as_bytes()))
+            })
     }
 
     /// Signals every leader's process group.

@@ -11,7 +11,7 @@ use dist_net::{Dialer, is_exhaustion, is_hangup};
 use mio::{Events, Poll, Token};
 
 use crate::contact::{Card, Contact};
-use crate::wire::{Answer, Line, MOST_ANSWER_BYTES, Request};
+use crate::wire::{Answer, Line, MOST_ANSWER_BYTES, Request, Teller, encode};
 
 /// How long a rank may be silent, while no other answers, before it is called so.
 pub const PATIENCE: Duration = Duration::from_millis(400);
@@ -36,7 +36,7 @@ impl Query {
                     return Ok((Self::Dialing(dialer), None));
                 }
                 let mut line = Line::new(dialer.finish().stream);
-                line.queue(&request())?;
+                line.queue(encode(&request()));
                 line
             }
         };
@@ -55,13 +55,15 @@ pub(crate) struct Round<'a> {
 }
 
 /// What all ranks of a job said.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Sample {
     /// The answers.
     pub survey: Survey,
     /// When each rank answered.
     pub times: BTreeMap<usize, Instant>,
     pub(crate) cards: Vec<Card>,
+    /// A rank that the asker gave way to, leaving the sample unfinished.
+    pub(crate) rival: Option<Teller>,
 }
 
 impl Sample {
@@ -74,7 +76,7 @@ impl Sample {
 }
 
 impl Contact {
-    /// Asks the lowest ranks first, and passes on each outcome.
+    /// Asks the lowest ranks first, and passes on each outcome. It stops at news of a lesser teller.
     pub(crate) fn ask(
         &self,
         round: Round<'_>,
@@ -125,7 +127,14 @@ impl Contact {
                         let named = answer.neighbours.drain(..).map(|it| (it.process.rank, it));
                         waiting
                             .extend(named.filter(|(rank, _)| round.follows && known.insert(*rank)));
+                        let gives_way = matches!(
+                            (round.request)(rank),
+                            Request::Status { teller } if answer.teller < teller
+                        );
                         hear(card, Ok(answer));
+                        if gives_way {
+                            return Ok(());
+                        }
                     }
                     Err(cause) => hear(card, Err(cause)),
                 }
@@ -137,25 +146,26 @@ impl Contact {
 
     /// Asks all ranks what they are doing.
     pub fn sample(&self, patience: Duration) -> Result<Sample> {
-        self.sample_from(self.cards.clone(), patience, false)
+        self.sample_from(self.cards.clone(), patience, None)
     }
 
     /// The same, with the addresses that an `earlier` sample has found.
     pub fn sample_again(&self, earlier: &Sample, patience: Duration) -> Result<Sample> {
-        self.sample_from(earlier.cards.clone(), patience, false)
+        self.sample_from(earlier.cards.clone(), patience, None)
     }
 
     pub(crate) fn sample_from(
         &self,
         cards: Vec<Card>,
         patience: Duration,
-        will_tell: bool,
+        teller: Option<Teller>,
     ) -> Result<Sample> {
-        let mut sample =
-            Sample { survey: Survey::default(), times: BTreeMap::new(), cards: Vec::new() };
-        let request = &|_| Request::Status { will_tell };
+        let mut sample = Sample::default();
+        let request = &|_| Request::Status { teller };
         self.ask(Round { cards, follows: true, patience, request }, |card, answer| {
             let (rank, process) = (card.process.rank, card.process.clone());
+            sample.rival =
+                answer.as_ref().ok().and_then(|it| it.teller).filter(|&it| Some(it) < teller);
             match answer.map(|answer| answer.status) {
                 Ok(Some(status)) => {
                     sample.survey.statuses.insert(rank, status);

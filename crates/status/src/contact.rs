@@ -26,6 +26,9 @@ pub struct Contact {
     pub(crate) cards: Vec<Card>,
     /// Whether that rank has a `flight_dir`.
     pub(crate) saves: bool,
+    /// Anyone may have written it, and may relay the handshake unless that is bound to TLS.
+    #[serde(skip)]
+    pub(crate) is_from_store: bool,
 }
 
 impl std::fmt::Debug for Contact {
@@ -62,7 +65,7 @@ impl Contact {
                 format!("the job runs another version of dist ({cause})"),
             )
         })?;
-        Ok(Self { key: key_for(credentials, &contact.session), ..contact })
+        Ok(Self { key: key_for(credentials, &contact.session), is_from_store: true, ..contact })
     }
 
     /// One for each job among `contacts`, with the ranks that they all know.
@@ -80,7 +83,8 @@ impl Contact {
     /// The purpose names the rank, since the port of one that has ended may be another's now.
     pub(crate) fn options(&self, rank: usize) -> Options {
         let mut credentials = Credentials::new("", self.key.clone().map(Token::new));
-        credentials.encrypt = self.encrypt;
+        credentials.encrypt = self.encrypt || self.is_from_store;
+        credentials.distrusts_loopback = self.is_from_store;
         Options::new(
             credentials,
             format!("status of rank {rank} in {:.12}", self.session),

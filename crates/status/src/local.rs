@@ -16,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::move_into_link_name_space;
 
 use crate::Contact;
-use crate::monitor::encode;
+use crate::wire::encode;
 
 const NAME: &str = "dist-status";
 

@@ -18,6 +18,7 @@ use mio::{Poll, Waker};
 use crate::ask::PATIENCE;
 use crate::contact::{Card, Contact, key_for, store_key};
 use crate::inquiry::{Cause, Inquiry};
+use crate::wire::encode;
 use crate::{local, server};
 
 /// Among the launchers' keys: when a call last timed out, and the verdict.
@@ -61,6 +62,7 @@ pub(crate) struct Shared {
     pub(crate) inquiry: Inquiry,
     pub(crate) warn_after: Duration,
     pub(crate) is_over: AtomicBool,
+    pub(crate) waker: Waker,
 }
 
 impl Shared {
@@ -130,7 +132,6 @@ struct Running {
     owns_card: bool,
     /// Holds the contact for other processes of this user.
     file: Option<File>,
-    waker: Waker,
     thread: JoinHandle<()>,
 }
 
@@ -161,6 +162,7 @@ impl Monitor {
             encrypt: credentials.encrypt,
             cards: vec![card.clone()],
             saves: options.flight_dir.is_some(),
+            is_from_store: false,
         };
         let poll = Poll::new().map_err(failed)?;
         let waker = Waker::new(poll.registry(), server::WAKER).map_err(failed)?;
@@ -181,6 +183,7 @@ impl Monitor {
             inquiry: Inquiry::default(),
             warn_after: job.warn_after,
             is_over: AtomicBool::new(false),
+            waker,
         });
         let served = shared.clone();
         let serve = move || {
@@ -190,8 +193,7 @@ impl Monitor {
         };
         let thread =
             thread::Builder::new().name("dist-status".into()).spawn(serve).map_err(failed)?;
-        let running =
-            Running { job, job_id: credentials.job_id.clone(), owns_card, file, waker, thread };
+        let running = Running { job, job_id: credentials.job_id.clone(), owns_card, file, thread };
         Ok(Self { shared, owner: Owner::current(), running: ManuallyDrop::new(Some(running)) })
     }
 }
@@ -244,7 +246,7 @@ impl Drop for Monitor {
     fn drop(&mut self) {
         let Some(running) = self.running.take_if(|_| !self.owner.is_inherited()) else { return };
         self.shared.is_over.store(true, Release);
-        if running.waker.wake().is_ok() {
+        if self.shared.waker.wake().is_ok() {
             _ = running.thread.join();
         }
         if running.owns_card {
@@ -258,8 +260,4 @@ pub fn recent_verdict(launchers: &dyn Store, rank: usize) -> Option<Finding> {
     let (time, verdict): (SystemTime, Verdict) =
         serde_json::from_slice(&launchers.try_get(VERDICT).ok()??).ok()?;
     verdict.finding_for(rank).filter(|_| time.elapsed().unwrap_or_default() < AFTERMATH).cloned()
-}
-
-pub(crate) fn encode(value: &impl serde::Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).unwrap_or_default()
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 use dist_core::log;
@@ -11,7 +12,7 @@ use dist_net::{Acceptor, Deadline, attempt};
 use mio::{Events, Interest, Poll, Token};
 
 use crate::monitor::Shared;
-use crate::wire::{Answer, Line, MOST_REQUEST_BYTES, Request};
+use crate::wire::{Answer, Line, MOST_REQUEST_BYTES, Request, encode};
 
 pub(crate) const WAKER: Token = Token(0);
 pub(crate) const ACCEPTOR: Token = Token(1);
@@ -26,6 +27,7 @@ pub(crate) fn serve(
     let (mut events, mut last_token) = (Events::with_capacity(64), ACCEPTOR);
     let mut lines: HashMap<Token, (Line, Deadline)> = HashMap::new();
     let mut next_look = Deadline::after(shared.warn_after);
+    let (finished, answers) = mpsc::channel();
     while !shared.is_over.load(Acquire) {
         let idle = (!lines.is_empty()).then_some(IDLE);
         let timeout =
@@ -41,10 +43,14 @@ pub(crate) fn serve(
                 ready.push(last_token);
             }
         }
+        for (token, answer) in answers.try_iter() {
+            lines.entry(token).and_modify(|(line, _)| line.queue(answer));
+            ready.push(token);
+        }
         for token in ready {
             let Some((line, deadline)) = lines.get_mut(&token) else { continue };
             let before = line.progress();
-            match advance(shared, line) {
+            match advance(shared, line, token, &finished) {
                 Ok(false) if line.progress() > before => *deadline = Deadline::after(IDLE),
                 Ok(false) => {}
                 Ok(true) | Err(_) => _ = lines.remove(&token),
@@ -59,25 +65,40 @@ pub(crate) fn serve(
 }
 
 /// Says whether the answer has been sent.
-fn advance(shared: &Shared, line: &mut Line) -> io::Result<bool> {
-    if !line.has_output() {
-        let Some(request) = line.read(MOST_REQUEST_BYTES)? else { return Ok(false) };
-        line.queue(&answer(shared, request))?;
+fn advance(
+    shared: &Arc<Shared>,
+    line: &mut Line,
+    token: Token,
+    finished: &Sender<(Token, Vec<u8>)>,
+) -> io::Result<bool> {
+    match (!line.has_input()).then(|| line.read(MOST_REQUEST_BYTES)).transpose()?.flatten() {
+        Some(request @ (Request::Status { .. } | Request::Tell { has_failed: false, .. })) => {
+            line.queue(encode(&answer(shared, request)));
+        }
+        // A long record or a slow disk must not make this rank look stopped.
+        Some(request) => {
+            let (shared, finished) = (shared.clone(), finished.clone());
+            std::thread::Builder::new().name("dist-record".into()).spawn(move || {
+                _ = finished.send((token, encode(&answer(&shared, request))));
+                _ = shared.waker.wake();
+            })?;
+        }
+        None => {}
     }
-    line.flush()
+    Ok(line.has_output() && line.flush()?)
 }
 
 fn answer(shared: &Shared, request: Request) -> Answer {
     let mut answer = Answer { neighbours: shared.contact().cards, ..Answer::default() };
     let save = || {
-        let errors = shared.logbooks().into_iter().filter_map(|logbook| logbook.save().err());
+        // A world that has ended has written more than it knows now.
+        let open = shared.logbooks().into_iter().filter(|logbook| !logbook.is_closed());
+        let errors = open.filter_map(|logbook| logbook.save().err());
         errors.for_each(|error| log::error!("{error}"));
     };
     match request {
-        Request::Status { will_tell } => {
-            if will_tell {
-                shared.inquiry.expect_verdict();
-            }
+        Request::Status { teller } => {
+            answer.teller = teller.map(|teller| shared.inquiry.expect_verdict(teller));
             answer.status = shared.status();
         }
         Request::Tell { finding, has_failed } => {

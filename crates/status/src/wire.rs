@@ -12,11 +12,19 @@ use crate::contact::Card;
 pub(crate) const MOST_REQUEST_BYTES: usize = 64 << 20;
 pub(crate) const MOST_ANSWER_BYTES: usize = 4 << 30;
 
+/// A rank that has promised a verdict. Of several, all but the least give way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Teller {
+    /// Whether it only logs a long wait, which will not do for a rank that has timed out.
+    pub(crate) only_warns: bool,
+    pub(crate) rank: usize,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Status {
-        /// Whether a verdict will follow, so that the rank need not look for one itself.
-        will_tell: bool,
+        /// Set if a verdict will follow, so that the rank need not look for one itself.
+        teller: Option<Teller>,
     },
     Tell {
         finding: Option<Finding>,
@@ -34,6 +42,12 @@ pub(crate) struct Answer {
     /// `None` if it was not asked for, or no world has formed yet.
     pub(crate) status: Option<Status>,
     pub(crate) records: Vec<FlightRecord>,
+    /// From whom this rank expects a verdict.
+    pub(crate) teller: Option<Teller>,
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
 }
 
 #[derive(Debug)]
@@ -54,14 +68,17 @@ impl Line {
         self.sent + self.input.len()
     }
 
+    pub(crate) fn has_input(&self) -> bool {
+        self.input.last() == Some(&b'\n')
+    }
+
     pub(crate) fn has_output(&self) -> bool {
         !self.output.is_empty()
     }
 
-    pub(crate) fn queue(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.output = serde_json::to_vec(message)?;
+    pub(crate) fn queue(&mut self, message: Vec<u8>) {
+        self.output = message;
         self.output.push(b'\n');
-        Ok(())
     }
 
     /// Says whether all is written.
@@ -78,7 +95,7 @@ impl Line {
     /// The other end's message, once it is whole.
     pub(crate) fn read<T: DeserializeOwned>(&mut self, most: usize) -> io::Result<Option<T>> {
         let mut buffer = [0; 16 << 10];
-        while self.input.last() != Some(&b'\n') {
+        while !self.has_input() {
             match attempt(|| self.stream.read(&mut buffer))? {
                 None => return Ok(None),
                 Some(0) => return Err(io::ErrorKind::UnexpectedEof.into()),

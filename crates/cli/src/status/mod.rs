@@ -109,7 +109,9 @@ fn choose(jobs: Vec<Contact>, patience: Duration) -> Result<(Contact, Sample)> {
     }
     let sampled = jobs.into_iter().map(|job| job.sample(patience).map(|sample| (job, sample)));
     let longest_wait = |(_, sample): &(Contact, Sample)| {
-        sample.survey.statuses.values().flat_map(|it| it.waits()).map(|wait| wait.age).max()
+        // A forked child may still show a job that has ended.
+        let statuses = &sample.survey.statuses;
+        (!statuses.is_empty(), statuses.values().flat_map(|it| it.waits()).map(|it| it.age).max())
     };
     Ok(sampled
         .collect::<Result<Vec<_>>>()?

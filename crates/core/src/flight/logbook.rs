@@ -20,7 +20,7 @@ use crate::{Error, GroupOptions, Result, Stats, lock};
 const FAILED_GROUPS_KEPT: usize = 16;
 /// For a timeline.
 const DROPPED_GROUPS_KEPT: usize = 64;
-/// The totals of dropped groups with further names go under [`OTHER_NAMES`].
+/// The totals of groups with further names go under [`OTHER_NAMES`].
 const MOST_NAMES: usize = 1024;
 const OTHER_NAMES: &str = "other";
 
@@ -78,6 +78,13 @@ fn is_noted(failed: &VecDeque<Arc<Recorder>>, group: &Recorder, error: &Error) -
     group.met_during.get().is_none() && last.is_some_and(|last| last.message() == error.message())
 }
 
+fn add_to(totals: &mut HashMap<String, Stats>, group: &Recorder) {
+    match totals.get_mut(&group.name) {
+        Some(total) => *total += group.stats(),
+        None => *totals.entry(OTHER_NAMES.into()).or_default() += group.stats(),
+    }
+}
+
 impl Logbook {
     pub(crate) fn new(world: &str, rank: usize, options: &GroupOptions) -> Self {
         let (recorders, forming, dropped, failed) = Default::default();
@@ -99,6 +106,10 @@ impl Logbook {
 
     pub(crate) fn adopt(&self, recorder: &Arc<Recorder>) {
         self.recorders.add(recorder);
+        let totals = &mut lock(&self.dropped).totals;
+        if totals.len() < MOST_NAMES && !totals.contains_key(&recorder.name) {
+            totals.insert(recorder.name.clone(), Stats::default());
+        }
     }
 
     /// Shows the call for as long as the result lives.
@@ -118,9 +129,7 @@ impl Logbook {
     /// Keeps the totals of a group that is being dropped.
     pub(crate) fn retire(&self, recorder: &Arc<Recorder>) {
         let Dropped { totals, recorders } = &mut *lock(&self.dropped);
-        let has_room = totals.len() < MOST_NAMES || totals.contains_key(&recorder.name);
-        let name = if has_room { &recorder.name } else { OTHER_NAMES };
-        *totals.entry(name.to_owned()).or_default() += recorder.stats();
+        add_to(totals, recorder);
         lock(&recorder.communicators).clear();
         if self.is_for_timeline {
             recorders.truncate(DROPPED_GROUPS_KEPT - 1);
@@ -148,9 +157,7 @@ impl Logbook {
     pub fn totals(&self) -> HashMap<String, Stats> {
         let dropped = lock(&self.dropped);
         let mut totals = dropped.totals.clone();
-        for group in self.open_groups() {
-            *totals.entry(group.name.clone()).or_default() += group.stats();
-        }
+        self.open_groups().for_each(|group| add_to(&mut totals, &group));
         totals
     }
 
@@ -168,10 +175,13 @@ impl Logbook {
 
     fn take(&self, is_brief: bool) -> FlightRecord {
         // In a forked child, a thread that did not come along may hold the locks.
-        let (groups, forming) = match self.owner.is_inherited() {
+        let (mut groups, forming) = match self.owner.is_inherited() {
             true => Default::default(),
             false => (self.recorders.live(), self.forming.live()),
         };
+        groups.retain(|it| {
+            !is_brief || it.failure().is_some() || !lock(&it.communicators).is_empty()
+        });
         let clock = Clock::since(self.formed);
         let forming = forming.iter().map(|it| FormingRecord {
             operation: it.operation.into(),

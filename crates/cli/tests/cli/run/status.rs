@@ -262,6 +262,12 @@ fn a_timeout_the_summary_and_the_doctor_lead_with_the_rank_behind_the_chain() {
 }
 
 #[test]
+fn a_warning_at_the_same_time_does_not_take_the_verdict_from_a_timeout() {
+    run("DIST_TIMEOUT=5 DIST_WARN_AFTER=4.9 distctl run -n 5 stuck")
+        .assert_fails(1, &["distctl: ranks 0-3 wait for rank 4 ("]);
+}
+
+#[test]
 fn a_timeout_in_a_cycle_shows_it() {
     let ended = run("DIST_TIMEOUT=5 distctl run -n 2 stuck order");
     ended.assert_fails(
