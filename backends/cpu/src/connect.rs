@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use dist_core::auth::random_id;
-use dist_core::backend::{Connect, disagreement};
-use dist_core::{Error, ErrorKind, Process, Result};
+use dist_core::backend::Connect;
+use dist_core::{Error, ErrorKind, Process, Result, log};
 use serde::{Deserialize, Serialize};
 
 use crate::communicator::CpuCommunicator;
@@ -18,22 +18,18 @@ use crate::endpoint::{Identity, Running};
 use crate::group::Group;
 use crate::members::Members;
 use crate::pace::Pace;
-use crate::shm::{Handoff, Layout, Segment};
-use crate::sys::{self, Doorbell, FileSocket};
+use crate::sharing::{self, Mapped, Sharing};
+use crate::shm::Segment;
+use crate::sys;
 use crate::wait::{Poll, Stop};
-
-/// Raised whenever ranks of two builds could not work together.
-const PROTOCOL: u32 = 5;
 
 /// What a rank tells rank 0 about itself.
 #[derive(Serialize, Deserialize)]
 struct Introduction {
-    settings: String,
     address: SocketAddr,
     kernel: String,
     cpus: Vec<usize>,
-    /// Equal for ranks that can share memory; `None` for a rank that will not.
-    sharing: Option<String>,
+    sharing: Sharing,
     local_name: String,
 }
 
@@ -42,15 +38,11 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
     let options = &request.options;
     let config = Config::from_options(options)?;
     let listen = |cause| Error::io(format_args!("listen on {}", options.address), cause);
-    let listener = dist_net::listen(&options.address.to_string(), 0).map_err(listen)?;
+    let ports = options.param("port_range")?;
+    let listener = dist_net::listen_in(&options.address.to_string(), ports).map_err(listen)?;
     let local_name = random_id()?;
-    let sharing = sharing_key(&options.host).filter(|_| config.tuning.transport != Transport::Tcp);
-    let open = |_| Ok((FileSocket::open(&local_name)?, Arc::new(Doorbell::open(&local_name)?)));
-    let local: std::io::Result<_> = sharing.as_ref().map(open).transpose();
-    let local = local.map_err(|cause| Error::io("open a local socket", cause))?;
-    let encrypt = options.credentials.encrypt;
+    let (sharing, mapped) = sharing::try_to_share(request, &config, &local_name)?;
     let introduction = Introduction {
-        settings: format!("protocol {PROTOCOL}, encrypt = {encrypt}, {:?}", config.tuning),
         address: listener.local_addr().map_err(listen)?,
         kernel: sys::kernel_id().unwrap_or_else(|_| options.host.clone()),
         cpus: sys::allowed_cpus(),
@@ -62,6 +54,10 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
     // would grow with the square of the world.
     let mut roster = None;
     let (session, is_crowded) = request.roll_call().run(introduction, |all| {
+        let is_first =
+            |rank: &usize| !matches!(all[*rank].1.sharing, Sharing::With(it) if it != *rank);
+        let posted = (0..all.len()).filter(is_first).map(|rank| (sharing::posted_key(rank), None));
+        request.store.multi_write(&Vec::from_iter(posted))?;
         roster = Some(draw_up_roster(&all, config.tuning.transport)?);
         Ok(find_crowded(&all))
     })?;
@@ -70,36 +66,34 @@ pub(crate) fn connect(request: &Connect, crowded: &AtomicBool) -> Result<CpuComm
     let peers = (0..request.members.len()).collect();
     let world = Arc::new(Members::new(request.rank, peers, request.members.clone()));
     let (credentials, keepalive) = (options.credentials.clone(), config.keepalive);
-    let me = Identity { world, session: session.clone(), credentials, keepalive };
-    let doorbell = local.as_ref().map(|(_, doorbell)| doorbell.clone());
+    // So that the error is the dial's, which names the address, and not a call's timeout.
+    let connect_within = (options.timeout / 4 * 3).max(Duration::from_secs(2));
+    let me = Identity { world, session, credentials, keepalive, connect_within };
+    let doorbell = mapped.as_ref().map(|mapped| mapped.doorbell.clone());
     let running = Running::start(request, (config, pace), me, listener, doorbell);
     let (running, group) = running.map_err(|it| Error::io("start watching the other ranks", it))?;
     let communicator = CpuCommunicator { group, running: Arc::new(running) };
     let group = &communicator.group;
     group.endpoint.act(|state| roster.map(|roster| state.protocol.learn_roster(roster)));
     let roster = await_roster(group, request).map_err(|stop| group.fail(stop, options.timeout))?;
-    if let Some(local) = local {
-        share_memory(group, &roster, local, &session, options.timeout)?;
+    let here = roster.iter().enumerate().filter(|(_, it)| it.host == roster[request.rank].host);
+    let peers = Vec::from_iter(here.map(|(peer, member)| (peer, member.local_name.clone())));
+    if let Some(Mapped { map, layout, doorbell }) = mapped.filter(|_| peers.len() > 1) {
+        let local = peers.partition_point(|it| it.0 < request.rank);
+        group.endpoint.share(Arc::new(Segment::new(map, layout, local, peers, doorbell)));
     }
     group.form(request)?;
     tracing::debug!(group = request.name, is_crowded, "connected the CPU backend");
     Ok(communicator)
 }
 
-/// `None` on a system that has no shared memory for us.
-fn sharing_key(host: &str) -> Option<String> {
-    Some(format!("{host} {} {}", sys::kernel_id().ok()?, sys::sharing_domain().ok()?))
-}
-
 fn draw_up_roster(all: &[(Process, Introduction)], transport: Transport) -> Result<Vec<Member>> {
-    let settings = all.iter().map(|(process, it)| (process.rank, &it.settings));
-    if let Some(error) = disagreement("CPU backend's configuration", settings) {
-        return Err(error);
-    }
     let mut hosts = HashMap::new();
     let member = |(process, it): &(Process, Introduction)| {
+        let memory =
+            if let Sharing::With(first) = it.sharing { Ok(first) } else { Err(process.rank) };
         let next_host = hosts.len();
-        let host = *hosts.entry(it.sharing.clone().ok_or(process.rank)).or_insert(next_host);
+        let host = *hosts.entry(memory).or_insert(next_host);
         Member {
             process: process.clone(),
             address: it.address,
@@ -108,17 +102,26 @@ fn draw_up_roster(all: &[(Process, Introduction)], transport: Transport) -> Resu
         }
     };
     let roster: Vec<_> = all.iter().map(member).collect();
-    match roster.iter().find(|member| member.host != 0) {
-        Some(stray) if transport == Transport::Shm => {
-            let message = format!(
-                "transport is shm, but {} cannot share memory with {}\n  that takes one Linux \
-                 host, host name, network namespace and user; or set transport to auto",
-                stray.process, roster[0].process
-            );
-            Err(Error::new(ErrorKind::Config, message).with_peer(stray.process.rank))
+    let failure = all.iter().find_map(|(process, it)| match &it.sharing {
+        Sharing::Failed(why) => {
+            Some((process.rank, format!("{process} cannot share memory ({why})")))
         }
-        _ => Ok(roster),
-    }
+        _ => None,
+    });
+    let Some(stray) = roster.iter().find(|it| it.host != 0 && transport == Transport::Shm) else {
+        failure.inspect(|(_, what)| log::warn!("{what}, so it uses TCP, which is slower"));
+        return Ok(roster);
+    };
+    let (rank, what) = failure.unwrap_or_else(|| {
+        let what = format!(
+            "{} cannot share memory with {}\n  that takes one Linux host, host name, network \
+             namespace and user",
+            stray.process, roster[0].process
+        );
+        (stray.process.rank, what)
+    });
+    let message = format!("transport is shm, but {what}; or set transport to auto");
+    Err(Error::new(ErrorKind::Config, message).with_peer(rank))
 }
 
 /// For each rank, whether its machine has more ranks than cores.
@@ -149,29 +152,4 @@ fn await_roster(group: &Group, request: &Connect) -> Result<Arc<[Member]>, Stop>
             .map_or(Ok(Poll::of(roster.is_some(), false)), |it| Err(Stop::Failed(it)))
     })?;
     Ok(roster.unwrap_or_default())
-}
-
-fn share_memory(
-    world: &Group,
-    roster: &[Member],
-    (file_socket, doorbell): (FileSocket, Arc<Doorbell>),
-    session: &str,
-    timeout: Duration,
-) -> Result<()> {
-    let me = world.members.rank;
-    let here = roster.iter().enumerate().filter(|(_, member)| member.host == roster[me].host);
-    let peers = Vec::from_iter(here.map(|(peer, member)| (peer, member.local_name.clone())));
-    if peers.len() > 1 {
-        let layout = Layout::new(
-            peers.len(),
-            world.endpoint.config.tuning.chunk_bytes,
-            peers.len() < roster.len(),
-        );
-        let handoff =
-            Handoff { group: world, file_socket, ranks: peers.clone(), password: session };
-        let (map, local) =
-            (handoff.map(layout.bytes(), timeout)?, peers.partition_point(|it| it.0 < me));
-        world.endpoint.share(Arc::new(Segment::new(map, layout, local, peers, doorbell)));
-    }
-    Ok(())
 }

@@ -43,6 +43,7 @@ mod pace;
 mod reduce;
 mod schedule;
 mod shared;
+mod sharing;
 mod shm;
 mod sys;
 mod transport;

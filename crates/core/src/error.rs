@@ -75,7 +75,10 @@ impl Error {
 
     /// An [`ErrorKind::Io`] error that reads "cannot `action`: `cause`".
     pub fn io(action: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot {action}: {}", cause.into()))
+        Self::new(
+            ErrorKind::Io,
+            format!("cannot {action}: {}", crate::limits::describe(&cause.into())),
+        )
     }
 
     /// Records the global rank at fault. The message should name it too.

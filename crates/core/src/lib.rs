@@ -39,10 +39,13 @@ pub mod flight;
 pub mod fork;
 mod group;
 mod label;
+#[doc(hidden)]
+pub mod limits;
 pub mod log;
 #[doc(hidden)]
 pub mod membership;
 mod options;
+mod ports;
 mod rollcall;
 mod store;
 mod weak_list;
@@ -58,5 +61,6 @@ pub use group::{Group, Loan, Pending, Scope, SharedBuffer, Stats, Watch, Work, w
 pub use half::{bf16, f16};
 pub use label::Label;
 pub use options::GroupOptions;
+pub use ports::PortRange;
 pub use rollcall::{Process, RollCall};
 pub use store::{MemoryStore, PrefixStore, Store};

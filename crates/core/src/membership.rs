@@ -42,12 +42,38 @@ impl Supervision {
         FailureWatch::new(move || decode(&launchers.as_ref()?.try_get(EARLY_LOSS).ok()??).ok())
     }
 
+    /// Shows a rank of a world of `size` whose lease in `store` has ended before the world formed.
+    /// Rank 0 looks for all others, and they for it.
+    pub fn early_exit(&self, store: Arc<dyn Store>, rank: usize, size: usize) -> FailureWatch {
+        if self.leases == Leases::None {
+            return FailureWatch::default();
+        }
+        let watched = if rank == 0 { 1..size } else { 0..1 };
+        FailureWatch::new(move || {
+            let leases = store.multi_get(&Vec::from_iter(watched.clone().map(alive_key))).ok()?;
+            let lost = watched.start + leases.iter().position(Vec::is_empty)?;
+            let message =
+                format!("rank {lost} died, was cut off or gave up before the world had formed");
+            let error = Error::new(ErrorKind::PeerLost, message).with_peer(lost);
+            store.try_get(FORMED).ok()?.is_none().then_some(error)
+        })
+    }
+
+    /// For a rank that has the world, and may be gone before the others have it.
+    pub fn note_formed(&self, store: &dyn Store) {
+        // If the store has ended, nobody can see an early exit either.
+        if self.leases != Leases::None {
+            _ = store.set(FORMED, b"+");
+        }
+    }
+
     /// From now on, the loss of `rank` fails no other rank's `init`.
     pub fn finish_init(&self, rank: usize) -> Result<()> {
         self.launchers.iter().try_for_each(|it| it.set(&entry_key(READY, rank), b"+"))
     }
 }
 
+const FORMED: &str = "formed";
 const READY: &str = "ready";
 const EARLY_LOSS: &str = "early_loss";
 

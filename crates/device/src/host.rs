@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use sysinfo::{MemoryRefreshKind, System};
+
 use crate::{Error, Memory};
 
 /// Where one version of the memory controller keeps its figures.
@@ -35,21 +37,19 @@ const CONTROLLERS: [Controller; 2] = [
 
 /// The host's memory, within the limits of this process's cgroup and those above it.
 ///
-/// Page cache counts as free. Linux only.
+/// Page cache counts as free.
 pub fn host_memory() -> Result<Memory, Error> {
-    host_memory_under(Path::new("/"))
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    match system.total_memory() {
+        0 => Err(Error::unreadable(Path::new("/proc/meminfo"), "the host reports no memory")),
+        total => Ok(within_cgroups(Path::new("/"), total, system.available_memory())),
+    }
 }
 
-/// Like [`host_memory`], with `proc` and `sys` mounted under `root`.
-fn host_memory_under(root: &Path) -> Result<Memory, Error> {
-    let path = root.join("proc/meminfo");
-    let meminfo = fs::read_to_string(&path).map_err(|cause| Error::unreadable(&path, cause))?;
-    let bytes = |name| match field(&meminfo, name) {
-        Some(kibibytes) => Ok(kibibytes.saturating_mul(1024)),
-        None => Err(Error::unreadable(&path, format_args!("it has no line `{name}`"))),
-    };
-    let (mut total, mut free) = (bytes("MemTotal:")?, bytes("MemAvailable:")?);
-
+/// With `proc` and `sys` mounted under `root`. `sysinfo` reads only the root cgroup, which misses
+/// the limit of a Slurm job.
+fn within_cgroups(root: &Path, mut total: u64, mut free: u64) -> Memory {
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     for controller in &CONTROLLERS {
         let Some(own) = controller.membership(&memberships) else { continue };
@@ -61,7 +61,7 @@ fn host_memory_under(root: &Path) -> Result<Memory, Error> {
             }
         }
     }
-    Ok(Memory { total, used: total.saturating_sub(free), free })
+    Memory { total, used: total.saturating_sub(free), free }
 }
 
 impl Controller {
@@ -110,13 +110,11 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("{text}\n")).unwrap();
         };
-        let meminfo = "MemTotal: 67108864 kB\nMemFree: 1024 kB\nMemAvailable: 50331648 kB";
-        write("proc/meminfo", meminfo);
         write("proc/self/cgroup", cgroups);
         for (path, text) in files {
             write(&format!("sys/fs/cgroup/{path}"), text);
         }
-        let memory = host_memory_under(root.path()).unwrap();
+        let memory = within_cgroups(root.path(), 64 * GIB, 48 * GIB);
         (memory.total, memory.free)
     }
 
@@ -148,7 +146,6 @@ mod tests {
     }
 
     #[test]
-    #[cfg(target_os = "linux")]
     fn this_host_has_memory() {
         let memory = host_memory().unwrap();
         assert!(0 < memory.free && memory.free <= memory.total, "{memory:?}");

@@ -97,7 +97,7 @@ impl Rendezvous {
             Some(Self::Tcp(endpoint, _)) => endpoint,
             Some(other) => return Ok(other),
             None => match (&me.master_addr, me.launcher) {
-                (None, Some(Launcher::OpenMpi | Launcher::Mpich)) => {
+                (None, Some(launcher)) if launcher.is_for_mpi() => {
                     return Ok(if me.nnodes == Some(1) { Self::ThisNode } else { Self::Mpi });
                 }
                 _ => master(env, me)?,
@@ -109,6 +109,18 @@ impl Rendezvous {
             _ => launchers_store(env, me, &endpoint).unwrap_or(StoreHost::Rank0),
         };
         Ok(Self::Tcp(endpoint, host))
+    }
+
+    /// Whether `env` shows that some ranks of the job of `me` are on other hosts.
+    pub fn spans_hosts(env: &Environment, me: &Identity) -> bool {
+        // Older Kubeflow gives only a rank and a size, to one rank in each pod.
+        let is_kubeflow = env.has("KUBERNETES_SERVICE_HOST")
+            && env.get("HOSTNAME").is_some_and(|pod| pod.ends_with("-master-0"));
+        match (me.nnodes, me.local_world_size) {
+            (Some(nnodes), _) => nnodes > 1,
+            (_, Some(here)) => here < me.world_size,
+            _ => is_kubeflow,
+        }
     }
 
     /// The prefix of the keys of `distctl run`, if `me` is the rank that it started and will meet

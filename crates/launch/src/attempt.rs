@@ -15,7 +15,7 @@ use crate::cluster::{Cluster, Report, Share};
 use crate::events::{Event, Events, News};
 use crate::guard::{Guard, PATIENCE, exit_status};
 use crate::output::{Relay, Relayed, Relaying};
-use crate::{Failure, Launch, Outcome, input, records, signals, start_thread, variables};
+use crate::{Failure, Launch, Outcome, input, records, signals, start_thread, tag, variables};
 
 /// After a failure, how long the other ranks get to notice it and say so before they are stopped.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -161,7 +161,17 @@ impl Attempt<'_> {
         let logs = self.launch.output.log_dir.as_ref().map(|directory| {
             directory.join(self.run_name()).join(format!("attempt_{}", self.share.attempt))
         });
-        relay.attach(&mut command, rank, &self.launch.output, logs.as_deref())?;
+        let (output, me) = (&self.launch.output, &self.cluster.me);
+        let [global, local] = [rank, local_rank].map(|it| it.to_string());
+        let macros = [
+            ("rank", &*global),
+            ("local_rank", &local),
+            ("role_name", &me.role),
+            ("hostname", &me.host),
+        ];
+        let tag = tag::expand(output.tag.as_deref().unwrap_or("[rank ${rank}] "), &macros);
+        dist_net::make_room_for_descriptors();
+        relay.attach(&mut command, (rank, local_rank), &tag, output, logs.as_deref())?;
         if self.launch.route_stdin {
             command.stdin(match rank {
                 0 if std::io::stdin().is_terminal() => Stdio::piped(),

@@ -70,6 +70,7 @@ impl Guard {
     }
 
     pub(crate) fn spawn(&mut self, command: &mut Command) -> Result<Started> {
+        dist_net::pass_on_given_limit(command);
         let spawned = command.process_group(0).env(&self.mark, "1").spawn();
         // The command may be used again, for a tree that must not die with this one.
         command.env_remove(&self.mark);

@@ -36,9 +36,11 @@ pub struct Launch {
     pub max_failures: usize,
     /// Start a newcomer with the same local rank after each of those failures.
     pub replace: bool,
-    /// How long stopped ranks get between TERM and KILL. Default: 10 s.
+    /// How long stopped ranks get between TERM and KILL. Default: 30 s.
     #[doc(alias = "shutdown_timeout")]
     pub grace: Duration,
+    /// The ranks' `ROLE_NAME`. Default: `default`.
+    pub role: String,
     /// What becomes of the ranks' output.
     pub output: Output,
     /// Give this process's standard input to rank 0 and none to the others (the default), rather
@@ -62,7 +64,8 @@ impl Launch {
             max_restarts: 0,
             max_failures: 0,
             replace: false,
-            grace: Duration::from_secs(10),
+            grace: Duration::from_secs(30),
+            role: "default".into(),
             output: Output::default(),
             route_stdin: true,
             forward_signals: false,
@@ -170,6 +173,7 @@ impl Launch {
         let job = self.nodes.job_id.as_deref().map(str::trim).filter(|id| !id.is_empty());
         let job = job.or(settings.get("job_id")).map(str::to_owned);
         // Launchers on several nodes have no private channel over which to share a fresh secret.
+        let mut spans_hosts = false;
         let (mut credentials, secret_file) = if position.is_alone() {
             let token = settings.token().map_or_else(Token::generate, Ok)?;
             (Credentials::new(job.map_or_else(random_id, Ok)?, Some(token)), None)
@@ -178,6 +182,7 @@ impl Launch {
             let mut stores = self.nodes.etcd.iter().chain([&position.master]);
             secret.check(stores.all(|store| dist_net::means_loopback(&store.host)))?;
             secret.warn_if_absent();
+            spans_hosts = secret.guards_network();
             (
                 secret.credentials(job.as_deref().unwrap_or(DEFAULT_JOB)),
                 secret.file().map(Into::into),
@@ -193,11 +198,14 @@ impl Launch {
         let mut server = ServerOptions::new(credentials);
         server.keepalive = client.keepalive;
         server.admit_remote_pytorch = self.admit_remote_pytorch;
+        server.port_range = settings.port_range().filter(|_| !position.is_alone());
         Ok(Joining {
             position,
             client,
             server,
             secret_file,
+            spans_hosts,
+            role: self.role.clone(),
             host: settings.get("host_name").map_or_else(host_name, str::to_owned),
             nproc: self.nproc_per_node,
             max_restarts: self.max_restarts,

@@ -29,6 +29,7 @@ mod outcome;
 mod output;
 mod records;
 mod signals;
+mod tag;
 mod tree;
 mod variables;
 
@@ -37,7 +38,7 @@ pub use caller::Caller;
 pub use launch::Launch;
 pub use nodes::Nodes;
 pub use outcome::{Failure, Outcome};
-pub use output::Output;
+pub use output::{Console, Output};
 pub use tree::ProcessTree;
 
 /// This host's name, as errors and summaries give it.

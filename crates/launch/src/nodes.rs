@@ -26,8 +26,8 @@ pub struct Nodes {
     pub join: bool,
     /// This node's index.
     pub node_rank: Option<usize>,
-    /// Ignore `node_rank`: the node at the master's address is node 0, and the others are numbered
-    /// as they arrive.
+    /// The node at the master's address is node 0, and the others are numbered as they arrive.
+    /// A `node_rank` of 0 then says only that this is the node, if that address is translated.
     pub rank_on_arrival: bool,
     /// Node 0's address. A job on one node stays on loopback.
     pub master_addr: Option<String>,
@@ -60,6 +60,8 @@ pub(crate) struct Position {
     pub(crate) rank: Option<usize>,
     /// Whether it hosts the store. `None` leaves that to its addresses.
     pub(crate) hosts: Option<bool>,
+    /// Whether it may be the node behind a translated address.
+    pub(crate) volunteers: bool,
     /// The store or, beside etcd, this launcher's own server once it has one.
     pub(crate) master: Endpoint,
     /// As an init method.
@@ -79,7 +81,16 @@ impl Nodes {
     pub fn with_scheduler(mut self, env: &Environment, settings: &Settings) -> Result<Self> {
         let mut env = env.without(WORKER_VARIABLES);
         // Whatever started a node that joins knows nothing of the job.
-        if let Some(task) = scheduled(&env, settings)?.filter(|_| !self.join) {
+        let task = match (scheduled(&env, settings), self.max_nodes.or(self.nnodes)) {
+            _ if self.join => None,
+            // Some schedulers tell only a rank, and some too little to count as one.
+            (Err(_), Some(count)) => {
+                env.extend([("WORLD_SIZE", count.to_string())]);
+                scheduled(&env, settings).unwrap_or_default()
+            }
+            (task, _) => task?,
+        };
+        if let Some(task) = task {
             self.adopt(&task)?;
             if task.nnodes == Some(1) && env.get("MASTER_ADDR").is_none() {
                 env.extend([("MASTER_ADDR", "127.0.0.1")]);
@@ -156,8 +167,16 @@ impl Nodes {
         }
         let hosts = if self.join { Some(false) } else { rank.map(|it| it == 0).or(self.is_host) };
         let master = Endpoint { host: "127.0.0.1".into(), port: 0 };
-        let position =
-            Position { least, most: count, joins: self.join, rank, hosts, master, etcd: None };
+        let position = Position {
+            least,
+            most: count,
+            joins: self.join,
+            rank,
+            hosts,
+            volunteers: self.node_rank == Some(0),
+            master,
+            etcd: None,
+        };
         if !self.etcd.is_empty() {
             let members = Vec::from_iter(self.etcd.iter().map(Endpoint::to_string)).join(",");
             return Ok(Position { etcd: Some(format!("etcd://{members}")), ..position });

@@ -36,8 +36,25 @@ pub struct Output {
     pub tag_stdout: bool,
     /// Start each line of standard error with `[rank N]`.
     pub tag_stderr: bool,
+    /// By local rank, for standard output and error. It goes before the two switches above.
+    pub consoles: Vec<[Console; 2]>,
+    /// In place of `[rank N]` and a space. `${rank}`, `${local_rank}`, `${role_name}` and
+    /// `${hostname}` in it are replaced.
+    pub tag: Option<String>,
     /// Also write `RUN/attempt_A/RANK/stdout.log` and `stderr.log` under this directory.
     pub log_dir: Option<PathBuf>,
+}
+
+/// How one stream of a rank shows on the launcher's own. The log gets it in any case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Console {
+    /// As it is.
+    Plain,
+    /// With a tag before each line.
+    Tagged,
+    /// Not at all, but for the last lines of a rank that fails.
+    Hidden,
 }
 
 /// A worker's last lines, from both its streams.
@@ -51,6 +68,7 @@ struct Stream {
     is_stderr: bool,
     to_terminal: bool,
     is_shared: bool,
+    is_hidden: bool,
     tag: String,
     /// Why the launcher's own stream takes no more.
     blocked: Option<io::ErrorKind>,
@@ -96,7 +114,8 @@ impl Relay {
     pub(crate) fn attach(
         &mut self,
         command: &mut Command,
-        rank: usize,
+        (rank, local_rank): (usize, usize),
+        tag: &str,
         output: &Output,
         logs: Option<&Path>,
     ) -> Result<()> {
@@ -104,6 +123,8 @@ impl Relay {
             return Ok(());
         }
         for (is_stderr, tagged) in [(false, output.tag_stdout), (true, output.tag_stderr)] {
+            let given = output.consoles.get(local_rank).map(|it| it[usize::from(is_stderr)]);
+            let console = given.unwrap_or(if tagged { Console::Tagged } else { Console::Plain });
             let (pipe, writer) = io::pipe().map_err(|cause| Error::io("make a pipe", cause))?;
             let (name, to_terminal) = if is_stderr {
                 command.stderr(writer);
@@ -121,7 +142,8 @@ impl Relay {
                 is_stderr,
                 to_terminal,
                 is_shared: self.shares_streams,
-                tag: if tagged { format!("[rank {rank}] ") } else { String::new() },
+                is_hidden: console == Console::Hidden,
+                tag: if console == Console::Tagged { tag.into() } else { String::new() },
                 blocked: None,
                 log,
                 unfinished: Vec::new(),
@@ -154,7 +176,7 @@ impl Relay {
             let open = self.streams.iter_mut().filter(|stream| stream.pipe.is_some());
             for (stream, _) in open.zip(ready).filter(|(_, ready)| *ready) {
                 if let Err(error) = stream.read(&mut buffer, &mut self.relayed) {
-                    if stream.blocked.is_some() && !stream.is_logged() {
+                    if (stream.blocked.is_some() || stream.is_hidden) && !stream.is_logged() {
                         let _ = self.events.send(Event::OutputLost);
                         self.relayed.lost = Some(error);
                     } else if self.relayed.lost.is_none() {
@@ -251,7 +273,7 @@ impl Stream {
         tail.drain(..tail.len().saturating_sub(TAIL_LINES));
         let pieces: Vec<_> = lines.iter().flat_map(|&line| [self.tag.as_bytes(), line]).collect();
         let (name, written) = match self.is_stderr {
-            _ if self.blocked.is_some() => ("", Ok(())),
+            _ if self.blocked.is_some() || self.is_hidden => ("", Ok(())),
             true if self.is_shared => ("error", write_whole(io::stderr(), &pieces.concat())),
             false if self.is_shared => ("output", write_whole(io::stdout(), &pieces.concat())),
             true => ("error", write_after_buffer(io::stderr().lock(), &pieces.concat())),

@@ -34,11 +34,13 @@ impl Catcher {
         let under_nohup = is_ignored(Signal::HUP);
         let wanted =
             ENDING.into_iter().chain(OTHERS).filter(|&s| !(under_nohup && s == Signal::HUP));
-        let mut caught = Signals::new(wanted.map(Signal::as_raw))
+        // With that caught, a write past `ulimit -f` is an error.
+        let mut caught = Signals::new(wanted.chain([Signal::XFSZ]).map(Signal::as_raw))
             .map_err(|cause| Error::io("catch signals", cause))?;
         let this = Self(caught.handle());
         start_thread("dist-signals", move || {
-            for signal in caught.forever().filter_map(Signal::from_named_raw) {
+            let signals = caught.forever().filter_map(Signal::from_named_raw);
+            for signal in signals.filter(|&signal| signal != Signal::XFSZ) {
                 let _ = events.send(Event::Signal(signal));
             }
         })?;

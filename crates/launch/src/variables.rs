@@ -22,7 +22,7 @@ pub(crate) fn set(command: &mut Command, me: &Joining, share: &Share, rank: usiz
     command.envs(numbers.map(|(name, number)| (name, number.to_string())));
     let store = me.position.etcd.clone().unwrap_or_else(|| share.master.to_string());
     command.envs([
-        ("ROLE_NAME", "default"),
+        ("ROLE_NAME", &*me.role),
         ("MASTER_ADDR", &share.master.host),
         ("TORCHELASTIC_RUN_ID", &credentials.job_id),
         ("TORCHELASTIC_USE_AGENT_STORE", "True"),

@@ -6,10 +6,10 @@ use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use dist_core::PortRange;
 use mio::net::TcpListener;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::handshake::Handshaking;
@@ -47,6 +47,21 @@ pub fn listen(host: &str, port: u16) -> io::Result<Listener> {
         }
     }
     Err(last)
+}
+
+/// [`listen`] on any free port, within `range` if there is one.
+///
+/// It takes the highest, and leaves the lowest for the stores whose ports users choose.
+pub fn listen_in(host: &str, range: Option<PortRange>) -> io::Result<Listener> {
+    let Some(range) = range else { return listen(host, 0) };
+    let is_taken = |cause: &io::Error| cause.kind() == io::ErrorKind::AddrInUse;
+    let mut tries = range.ports().rev().map(|port| listen(host, port));
+    tries.find(|it| !it.as_ref().is_err_and(is_taken)).unwrap_or_else(|| {
+        let message = format!(
+            "all ports of port_range {range} are in use; each rank on a host takes two, so widen it"
+        );
+        Err(io::Error::new(io::ErrorKind::AddrInUse, message))
+    })
 }
 
 fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
@@ -119,9 +134,8 @@ impl Acceptor {
 
     /// Does a bounded amount of work. The streams that it returns are registered nowhere.
     ///
-    /// Out of descriptors, it raises the process's soft limit to the hard one, and then displaces
-    /// unproved connections. Only if there are none does it fail, with
-    /// [exhaustion](crate::is_exhaustion). It warns once, and tries again at its next timeout.
+    /// Out of descriptors, it displaces unproved connections. Only if there are none does it fail,
+    /// with [exhaustion](crate::is_exhaustion). It warns once, and tries again at its next timeout.
     pub fn accept(&mut self) -> io::Result<Vec<Connection>> {
         let mut done = Vec::new();
         attempt(|| self.poll.poll(&mut self.events, Some(Duration::ZERO)))?;
@@ -162,7 +176,7 @@ impl Acceptor {
                     tracing::debug!("cannot accept a connection: {cause}");
                     return Ok(());
                 }
-                Err(_) if raise_descriptor_limit() || self.drop_oldest(DISPLACE_AFTER, done) => {}
+                Err(_) if self.drop_oldest(DISPLACE_AFTER, done) => {}
                 Err(_) if !self.unproved.is_empty() => return Ok(()),
                 Err(cause) => {
                     if !std::mem::replace(&mut self.warned, true) {
@@ -244,10 +258,4 @@ impl Drop for Acceptor {
     fn drop(&mut self) {
         _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
     }
-}
-
-/// The usual soft limit of 1,024 would cap the size of a job.
-fn raise_descriptor_limit() -> bool {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    current != maximum && setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok()
 }

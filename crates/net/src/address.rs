@@ -1,7 +1,7 @@
 //! Host names and addresses as users write them.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 fn unbracket(host: &str) -> &str {
     host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
@@ -21,6 +21,11 @@ pub fn endpoint(host: &str, port: u16) -> String {
 /// Judged by spelling: a host's own name often resolves to loopback there and nowhere else.
 pub fn means_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || unbracket(host).parse().is_ok_and(is_loopback)
+}
+
+/// Whether this host has the address. One that is translated to its own does not count.
+pub fn is_own(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_ok()
 }
 
 /// Also true of IPv4's loopback as an IPv6 socket reports it.

@@ -2,7 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, UNIX_EPOCH};
 
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
@@ -11,6 +13,9 @@ use socket2::SockRef;
 use crate::handshake::Handshaking;
 use crate::keepalive::poll_one;
 use crate::{Connection, Deadline, Keepalive, Options, Stream};
+
+/// Long enough for two lost packets.
+const WARN_AFTER: Duration = Duration::from_secs(4);
 
 /// One attempt to connect to an [`Acceptor`](crate::Acceptor) and prove the token.
 ///
@@ -28,6 +33,7 @@ pub struct Dialer {
     keepalive: Keepalive,
     /// `None` once TCP has connected.
     connecting: Option<Deadline>,
+    has_warned: bool,
 }
 
 impl Dialer {
@@ -41,8 +47,10 @@ impl Dialer {
         }
         let handshaking = Handshaking::dial(Connection { stream, peer, foreign: None }, options)?;
         let keepalive = options.keepalive;
-        let connecting = Some(Deadline::after(keepalive.within() - keepalive.check_interval()));
-        Ok(Self { handshaking: Box::new(handshaking), keepalive, connecting })
+        let connecting = Some(Deadline::after(
+            options.connect_within.min(keepalive.within() - keepalive.check_interval()),
+        ));
+        Ok(Self { handshaking: Box::new(handshaking), keepalive, connecting, has_warned: false })
     }
 
     /// Registers the socket for reading and writing. The finished stream stays registered.
@@ -62,9 +70,22 @@ impl Dialer {
         }
         match self.connecting {
             Some(deadline) if deadline.is_over() => Err(io::ErrorKind::TimedOut.into()),
-            Some(_) => Ok(false),
+            Some(deadline) => {
+                if deadline.spent() >= WARN_AFTER && !std::mem::replace(&mut self.has_warned, true)
+                {
+                    warn_of_silence(self.handshaking.connection.peer);
+                }
+                Ok(false)
+            }
             None => self.keepalive.check(&self.handshaking.connection.stream).map(|()| false),
         }
+    }
+
+    /// While TCP connects: how soon to call [`advance`](Self::advance), if no event comes.
+    pub fn next_timeout(&self) -> Option<Duration> {
+        let deadline = self.connecting?;
+        let to_warning = (!self.has_warned).then(|| WARN_AFTER.saturating_sub(deadline.spent()));
+        to_warning.into_iter().chain([deadline.left()]).min()
     }
 
     /// Whether [`advance`](Self::advance) has found that something accepted the connection.
@@ -83,5 +104,18 @@ impl Dialer {
     /// which no further event comes, so read at once.
     pub fn finish(self) -> Connection {
         self.handshaking.connection
+    }
+}
+
+/// At most once a minute, since a firewall drops all of a rank's dials alike.
+fn warn_of_silence(peer: SocketAddr) {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    if LAST.fetch_update(Relaxed, Relaxed, |last| (now.abs_diff(last) >= 60).then_some(now)).is_ok()
+    {
+        dist_core::log::warn!(
+            "{peer} has not answered for {WARN_AFTER:?}; if a firewall closes that port, set \
+             DIST_PORT_RANGE to ports that it leaves open"
+        );
     }
 }

@@ -37,6 +37,7 @@ impl<T: AsFd> CloseOnFork<T> {
     /// make or drop another `CloseOnFork`.
     pub fn open<E: From<io::Error>>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         install_handlers()?;
+        crate::make_room_for_descriptors();
         let _no_fork = FORKING.read();
         let inner = open()?;
         let descriptor = inner.as_fd().as_raw_fd() as usize;

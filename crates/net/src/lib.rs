@@ -35,6 +35,7 @@
 mod acceptor;
 mod address;
 mod deadline;
+mod descriptors;
 mod dialer;
 mod fork;
 mod handshake;
@@ -46,10 +47,12 @@ mod tls;
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
-pub use acceptor::{Acceptor, Listener, UNPROVED_CONNECTIONS, UNPROVED_TIMEOUT, listen};
-pub use address::{endpoint, is_loopback, means_loopback, resolve};
+pub use acceptor::{Acceptor, Listener, UNPROVED_CONNECTIONS, UNPROVED_TIMEOUT, listen, listen_in};
+pub use address::{endpoint, is_loopback, is_own, means_loopback, resolve};
 pub use deadline::Deadline;
+pub use descriptors::{make_room_for_descriptors, pass_on_given_limit};
 pub use dialer::Dialer;
 use dist_core::auth::Credentials;
 pub use fork::CloseOnFork;
@@ -67,6 +70,8 @@ pub struct Options {
     pub purpose: String,
     /// Applied to every connection.
     pub keepalive: Keepalive,
+    /// How long a host may leave a dial unanswered, if that is less than the keepalive time.
+    pub connect_within: Duration,
     /// For a port that is shared with another protocol: what the dialer sends ahead of the
     /// handshake, and what the acceptor answers. A peer that says anything else is
     /// [foreign](Connection::foreign).
@@ -76,7 +81,13 @@ pub struct Options {
 impl Options {
     /// Options with no preamble.
     pub fn new(credentials: Credentials, purpose: impl Into<String>, keepalive: Keepalive) -> Self {
-        Self { credentials, purpose: purpose.into(), keepalive, preamble: None }
+        Self {
+            credentials,
+            purpose: purpose.into(),
+            keepalive,
+            connect_within: Duration::MAX,
+            preamble: None,
+        }
     }
 }
 

@@ -24,6 +24,7 @@ pub(crate) struct Config {
     pub(crate) join_timeout: Duration,
     pub(crate) keepalive: Duration,
     pub(crate) spin: Duration,
+    pub(crate) port_range: Option<dist_core::PortRange>,
 }
 
 /// A member that has yet to [`connect`](Self::connect) or [`join`](Self::join). Made by
@@ -49,6 +50,7 @@ impl Builder {
             join_timeout: Duration::from_secs(1800),
             keepalive: Duration::from_secs(30),
             spin: Duration::from_micros(200),
+            port_range: None,
         };
         Self { role, rank, group: role.to_string(), config, address: None, handlers: Vec::new() }
     }
@@ -133,6 +135,7 @@ impl Builder {
     pub(crate) fn with_secret(&self, on_loopback: bool) -> Result<Self> {
         let (mut this, env) = (self.clone(), Environment::current());
         let settings = Settings::load(&env).inspect(Settings::apply_log_level);
+        this.config.port_range = settings.as_ref().ok().and_then(Settings::port_range);
         let credentials = &mut this.config.credentials;
         if credentials.token.is_none() && !credentials.insecure {
             let settings = settings?;

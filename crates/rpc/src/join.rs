@@ -106,7 +106,8 @@ impl Builder {
         deadline: Deadline,
     ) -> Result<Rpc> {
         let host = address.map(|ip| ip.to_string());
-        let listener = dist_net::listen(host.as_deref().unwrap_or(""), 0).map_err(|cause| {
+        let listener = dist_net::listen_in(host.as_deref().unwrap_or(""), self.config.port_range)
+            .map_err(|cause| {
             Error::io(format_args!("listen on {}", host.as_deref().unwrap_or("any address")), cause)
         })?;
         let node = Node::start(self.config.clone(), member.clone(), listener, master_ip)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dist_core::{Backends, Device, Result, Store};
+use dist_core::{Backends, Device, Error, ErrorKind, Result, Store};
 use dist_env::{Environment, Identity, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
@@ -137,6 +137,7 @@ impl Init {
             None => meet::Way::Own,
         };
         meet::join(&env, settings.clone(), &me, way, backends).map_err(|error| {
+            let error = name_rank(error, me.rank);
             if self.world_size.is_none() {
                 return error;
             }
@@ -162,7 +163,8 @@ impl Init {
             None if needs_gpu => gpu_for(job.local_rank())?,
             None => Device::Host,
         });
-        job.form_world(World::NAME, backends, options)
+        let rank = job.rank();
+        job.form_world(World::NAME, backends, options).map_err(|error| name_rank(error, rank))
     }
 
     fn identity_in(&self, env: &Environment, settings: &Settings) -> Result<Identity> {
@@ -194,6 +196,16 @@ impl Init {
     pub(crate) fn overridden(&self, mut settings: Settings) -> Result<Settings> {
         self.overrides.0.iter().try_for_each(|(key, value)| settings.set(key, value))?;
         Ok(settings)
+    }
+}
+
+/// What the system refuses, it refuses to one rank.
+fn name_rank(error: Error, rank: usize) -> Error {
+    match (error.kind(), error.peer().or(error.reporter())) {
+        (ErrorKind::Io, None) => {
+            Error::new(ErrorKind::Io, format!("rank {rank}: {error}")).with_peer(rank)
+        }
+        _ => error,
     }
 }
 

@@ -12,7 +12,7 @@ use dist_core::{Backends, Device, Group, GroupOptions, Result, Store};
 use dist_env::{Endpoint, Settings};
 use dist_status::{Monitor, Surroundings};
 
-use crate::meet::{Attendance, Layout};
+use crate::meet::{HostedStore, Layout};
 
 /// A rank that has met the others: its place among them, and their store.
 ///
@@ -34,8 +34,8 @@ pub struct Job {
     /// In which the ranks met, and whether it can stand for the world's roll call too.
     pub(crate) session: String,
     pub(crate) has_same_terms: bool,
-    /// Only in a joint world.
-    pub(crate) attendance: Option<Arc<Attendance>>,
+    /// If this rank hosts the store.
+    pub(crate) server: Option<Arc<HostedStore>>,
     pub(crate) supervision: Supervision,
     pub(crate) is_newcomer: bool,
 }
@@ -59,9 +59,18 @@ impl Job {
         let group = match self.is_newcomer {
             true => Group::enter(backends.clone(), store, rank, options, supervision)?,
             false => {
-                let (after, backends) = ((session, supervision.early_loss()), backends.clone());
-                let group =
-                    Group::connect_after(after, name, backends, store, rank, size, options)?;
+                let early_exit = supervision.early_exit(store.clone(), rank, size);
+                let after = (session, supervision.early_loss(), early_exit);
+                let group = Group::connect_after(
+                    after,
+                    name,
+                    backends.clone(),
+                    store,
+                    rank,
+                    size,
+                    options,
+                )?;
+                supervision.note_formed(&*self.store);
                 supervision.finish_init(rank)?;
                 group.supervise(supervision);
                 group

@@ -50,11 +50,10 @@ impl Init {
             let job = meet::join(&no_launcher, settings, &me, meet::Way::Joint, Some(&backends))?;
             let options = job.options_on(device);
             let world = job.form_world(NAME, backends, options).map_err(advise_on_settings)?;
-            if let Some(attendance) = &world.job().attendance {
-                // Shows rank 0 that nobody needs its store to finish forming the world.
-                world.barrier()?;
-                attendance.finish()?;
-            }
+            // Shows rank 0 that nobody needs its store to finish forming the world. To keep that up
+            // for the other job would hold up this one, and keep the address from its successor.
+            world.barrier()?;
+            world.job().server.iter().for_each(|server| server.wait_for_nobody());
             Ok(world)
         };
         connect().map_err(|error| explain(&error, &at, rank))

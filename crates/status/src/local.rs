@@ -9,10 +9,10 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
+use dist_core::limits::check_file_size;
 use dist_core::{Error, ErrorKind, Result};
 use procfs::process::{FDTarget, Process, all_processes};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Resource, getrlimit};
 use rustix::thread::move_into_link_name_space;
 
 use crate::Contact;
@@ -27,10 +27,7 @@ pub(crate) fn create() -> io::Result<File> {
 /// What follows the contact is ignored, so a shorter one can overwrite a longer.
 pub(crate) fn write(file: &File, contact: &Contact) {
     let bytes = encode(contact);
-    // Writing past the limit would kill the process.
-    if getrlimit(Resource::Fsize).current.is_none_or(|limit| bytes.len() as u64 <= limit) {
-        _ = file.write_all_at(&bytes, 0);
-    }
+    _ = check_file_size(bytes.len() as u64).and_then(|()| file.write_all_at(&bytes, 0));
 }
 
 fn contacts_in(process: &Process) -> procfs::ProcResult<Vec<(u32, Contact)>> {

@@ -151,7 +151,8 @@ impl Monitor {
         credentials.check_listener(*address)?;
         let failed =
             |cause| Error::io(format_args!("listen for `distctl status` on {address}"), cause);
-        let listener = dist_net::listen(&address.to_string(), 0).map_err(failed)?;
+        let listener = dist_net::listen_in(&address.to_string(), options.param("port_range")?)
+            .map_err(failed)?;
         let card = Card {
             process: Process::this(job.rank, host),
             address: listener.local_addr().map_err(failed)?,

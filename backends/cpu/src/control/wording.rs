@@ -36,7 +36,9 @@ impl Protocol {
             }
             LossKind::Unreachable(cause) => {
                 let witness = self.global(witness);
-                self.lost(peer, &format!("cannot be reached from rank {witness} ({cause})"))
+                let at =
+                    self.roster().map(|it| format!(" at {}", it[peer].address)).unwrap_or_default();
+                self.lost(peer, &format!("cannot be reached from rank {witness}{at} ({cause})"))
             }
             LossKind::Exhausted(cause) => {
                 let who = self.describe(peer);

@@ -47,7 +47,9 @@ pub(super) struct Links {
 impl Identity {
     fn options(&self, acceptor: usize) -> Options {
         let purpose = format!("cpu {} {acceptor}", self.session);
-        Options::new(self.credentials.clone(), purpose, self.keepalive)
+        let mut options = Options::new(self.credentials.clone(), purpose, self.keepalive);
+        options.connect_within = self.connect_within;
+        options
     }
 }
 
@@ -181,6 +183,7 @@ impl Links {
         let is_check_due = self.next_check <= now;
         let is_due = |link: &Link| match link.phase {
             Phase::Waiting(until) => until <= now,
+            Phase::Dialing(ref dialer) if dialer.next_timeout() == Some(Duration::ZERO) => true,
             _ => is_check_due,
         };
         for key in Vec::from_iter(self.all.iter().filter(|(_, it)| is_due(it)).map(|(key, _)| key))
@@ -202,6 +205,7 @@ impl Links {
     pub(super) fn next_timeout(&self) -> Duration {
         let redials = self.all.iter().filter_map(|(_, link)| match link.phase {
             Phase::Waiting(until) => Some(until),
+            Phase::Dialing(ref dialer) => Some(Instant::now() + dialer.next_timeout()?),
             _ => None,
         });
         let next =

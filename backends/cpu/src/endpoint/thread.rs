@@ -48,6 +48,7 @@ pub(crate) struct Identity {
     pub(crate) session: String,
     pub(crate) credentials: Credentials,
     pub(crate) keepalive: Keepalive,
+    pub(crate) connect_within: Duration,
 }
 
 /// Keeps an endpoint open. Dropping it delivers what was sent, says goodbye and ends the thread.

@@ -18,6 +18,14 @@ use crate::wait::Stop;
 
 const SLICE: Duration = Duration::from_millis(20);
 
+pub(crate) fn map_whole(file: &File, bytes: usize) -> io::Result<MmapRaw> {
+    match file.metadata()?.len() == bytes as u64 {
+        true => MmapOptions::new().len(bytes).map_raw(file),
+        false => Err(io::Error::other("it has another size on the first rank")),
+    }
+}
+
+/// For a group that has formed.
 pub(crate) struct Handoff<'a> {
     pub(crate) group: &'a Group,
     pub(crate) file_socket: FileSocket,
@@ -41,11 +49,7 @@ impl Handoff<'_> {
             true => self.give(bytes).map_err(failed),
             false => self.receive(timeout, failed),
         };
-        let map = |file: File| match file.metadata()?.len() == bytes as u64 {
-            true => MmapOptions::new().len(bytes).map_raw(&file),
-            false => Err(io::Error::other("it has another size on the first rank")),
-        };
-        file.and_then(|file| map(file).map_err(failed))
+        file.and_then(|file| map_whole(&file, bytes).map_err(failed))
             .map_err(|stop| self.group.fail(stop, timeout))
     }
 

@@ -15,7 +15,7 @@ pub(crate) mod stream;
 mod zero_copy;
 
 pub(crate) use board::Board;
-pub(crate) use handoff::Handoff;
+pub(crate) use handoff::{Handoff, map_whole};
 pub(crate) use memory::{BoardLayout, BoardMemory};
 pub(crate) use pipe::Pipe;
 pub(crate) use protocol::Bell;

@@ -79,7 +79,7 @@ impl Segment {
         peers: Vec<(usize, String)>,
         doorbell: Arc<Doorbell>,
     ) -> Self {
-        assert!(map.len() >= layout.bytes() && local < layout.ranks && peers.len() == layout.ranks);
+        assert!(map.len() >= layout.bytes() && local < peers.len() && peers.len() <= layout.ranks);
         Self { map, layout, local, peers, doorbell, retired: Mutex::default() }
     }
 

@@ -1,7 +1,9 @@
+#![allow(unsafe_code)]
+
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
@@ -43,12 +45,15 @@ pub(crate) fn allowed_cpus() -> Vec<usize> {
 
 /// `bytes` of zeroed memory, as a file that has no name and cannot be resized.
 pub(crate) fn anonymous_file(bytes: usize) -> io::Result<File> {
+    dist_core::limits::check_file_size(bytes as u64)?;
     let file = rustix::fs::memfd_create("dist", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     rustix::fs::ftruncate(&file, bytes as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file.into())
 }
+
+const BACKLOG: i32 = 128;
 
 /// A local socket, with no file behind it, on which descriptors arrive.
 #[derive(Debug)]
@@ -59,8 +64,17 @@ fn address_of(name: &str) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0dist-{name}"))
 }
 
+/// Not through rustix, which cannot hold the pid 0 of a peer in another pid namespace.
 fn is_same_user(socket: &Socket) -> io::Result<bool> {
-    Ok(rustix::net::sockopt::socket_peercred(socket)?.uid == rustix::process::geteuid())
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (out, mut length) = ((&raw mut peer).cast(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes of integers.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut length)
+    } {
+        0 => Ok(peer.uid == rustix::process::geteuid().as_raw()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Sends `file` to the file socket `name`, whose owner need not be waiting yet.
@@ -84,7 +98,7 @@ impl FileSocket {
     pub(crate) fn open(name: &str) -> io::Result<Self> {
         let socket = CloseOnFork::open(|| Socket::new(Domain::UNIX, Type::SEQPACKET, None))?;
         socket.bind(&address_of(name)?)?;
-        socket.listen(128)?;
+        socket.listen(BACKLOG)?;
         Ok(Self(socket))
     }
 
@@ -92,11 +106,23 @@ impl FileSocket {
     pub(crate) fn receive(&self, password: &str, at_most: Duration) -> io::Result<Option<File>> {
         use io::ErrorKind::{Interrupted, WouldBlock};
         self.0.set_read_timeout(Some(at_most))?;
-        let socket = match self.0.accept() {
-            Err(cause) if matches!(cause.kind(), WouldBlock | Interrupted) => return Ok(None),
-            accepted => accepted?.0,
-        };
-        if !is_same_user(&socket)? {
+        // Past any strangers that came first.
+        for _ in 0..=BACKLOG {
+            match self.0.accept() {
+                Err(cause) if cause.kind() == WouldBlock => break,
+                Err(cause) if cause.kind() == Interrupted => {}
+                accepted => {
+                    if let Some(file) = Self::read(&accepted?.0, password)? {
+                        return Ok(Some(file));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn read(socket: &Socket, password: &str) -> io::Result<Option<File>> {
+        if !is_same_user(socket)? {
             return Ok(None);
         }
         socket.set_read_timeout(Some(Duration::from_secs(10)))?;
@@ -105,7 +131,7 @@ impl FileSocket {
         let mut text = [0; 64];
         let received = rustix::io::retry_on_intr(|| {
             let into = &mut [IoSliceMut::new(&mut text)];
-            rustix::net::recvmsg(&socket, into, &mut attachments, RecvFlags::CMSG_CLOEXEC)
+            rustix::net::recvmsg(socket, into, &mut attachments, RecvFlags::CMSG_CLOEXEC)
         });
         if received.ok().and_then(|message| text.get(..message.bytes)) != Some(password.as_bytes())
         {

@@ -14,7 +14,7 @@ const KEYS: &str = "join_timeout, timeout, last_call_timeout, close_timeout, rea
 pub(super) struct Conf {
     pub(super) nodes: Nodes,
     /// Settings of the launcher and of its workers.
-    settings: Vec<(&'static str, String)>,
+    pub(super) settings: Vec<(&'static str, String)>,
     wants_tls: Option<bool>,
 }
 

@@ -2,12 +2,10 @@
 
 mod conf;
 pub(crate) mod gpus;
+mod output;
+mod program;
 mod unsupported;
 
-use std::ffi::OsString;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
@@ -16,16 +14,17 @@ use conf::Conf;
 use dist_affinity::{PciId, Placement};
 use dist_env::{Endpoint, Environment, Settings};
 use dist_launch::{Launch, Nodes};
-use unsupported::Unsupported;
+use unsupported::{Needless, Unsupported};
 
 use crate::{Outcome, print};
 
 /// torchrun's port for `--rdzv-endpoint`.
 const ENDPOINT_PORT: u16 = 29400;
 const ETCD_PORT: u16 = 2379;
+const SHUTDOWN_VARIABLE: &str = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT";
 
 const EXAMPLES: &str = "\
-Flags may also be spelt with underscores, as in --nproc_per_node.
+Flags may also be spelt with underscores, as in --nproc_per_node, or cut short.
 
 Examples:
   distctl run -n 4 ./train --steps 100
@@ -35,7 +34,7 @@ Examples:
 
 /// Start this node's ranks of any program, and stop them all if one fails.
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, infer_long_args = true, args_override_self = true)]
 pub(crate) struct Args {
     /// Ranks on this node: a number, gpu, cpu, or auto (gpu if there is one)
     #[arg(short, long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", value_name = "N")]
@@ -80,7 +79,7 @@ pub(crate) struct Args {
     )]
     rdzv_backend: Option<Backend>,
     /// Start a failed job again up to this many times
-    #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "R")]
+    #[arg(long, aliases = ["max_restarts", "max", "max-", "max_"], env = "PET_MAX_RESTARTS", value_name = "R")]
     #[arg(default_value = "0", value_parser = number::<usize>)]
     max_restarts: usize,
     /// Let this many ranks of the node fail while the others go on
@@ -89,33 +88,30 @@ pub(crate) struct Args {
     /// Start a newcomer in place of each of those ranks
     #[arg(long)]
     replace: bool,
-    /// Time between TERM and KILL when ranks are stopped
+    /// Time between TERM and KILL when ranks are stopped [default: 30s]
     #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "TIME")]
-    #[arg(default_value = "10s", value_parser = dist_env::parse_duration)]
-    shutdown_timeout: Duration,
-    /// Also write each rank's output to files under this directory
-    #[arg(long, alias = "log_dir", env = "PET_LOG_DIR", value_name = "DIR")]
-    log_dir: Option<PathBuf>,
-    /// Tag lines with their rank: 1 standard output, 2 standard error, 3 both
-    #[arg(short, long, env = "PET_TEE", value_name = "0-3", default_value = "0", value_parser = parse_tee)]
-    tee: u8,
-    /// Give the ranks the launcher's own output streams, for prompts and debuggers
-    #[arg(long, alias = "raw_output", conflicts_with_all = ["tee", "log_dir"])]
-    raw_output: bool,
+    #[arg(value_parser = dist_env::parse_duration)]
+    shutdown_timeout: Option<Duration>,
+    /// The address of this node that its ranks give to the others
+    #[arg(long, alias = "local_addr", env = "PET_LOCAL_ADDR", value_name = "HOST", value_parser = parse_host)]
+    local_addr: Option<String>,
+    /// The ranks' ROLE_NAME; tags are then torchrun's, as in [NAME0]:
+    #[arg(long, env = "PET_ROLE", value_name = "NAME")]
+    role: Option<String>,
+    #[command(flatten)]
+    output: output::Args,
     /// Pin each rank to cores of its own, near its GPU if it has one
     #[arg(long)]
     pin: bool,
     /// With DIST_TOKEN set, admit PyTorch workers on other nodes, to keys of their own
     #[arg(long, alias = "admit_remote_pytorch")]
     admit_remote_pytorch: bool,
-    /// Never run a .py file through python3
-    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", value_parser = BoolishValueParser::new())]
-    no_python: bool,
+    #[command(flatten)]
+    _needless: Needless,
     #[command(flatten)]
     _unsupported: Unsupported,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-    command: Vec<OsString>,
+    #[command(flatten)]
+    program: program::Args,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -172,17 +168,12 @@ fn parse_host(text: &str) -> Result<String, &'static str> {
     }
 }
 
-fn parse_tee(text: &str) -> Result<u8, &'static str> {
-    number(text)
-        .ok()
-        .filter(|streams| *streams <= 3)
-        .ok_or("give 0, 1, 2 or 3, for all ranks alike")
-}
-
 pub(crate) fn run(args: Args) -> Outcome {
     let env = Environment::current();
     let mut settings = Settings::load(&env)?;
-    let conf = args.rdzv_conf.clone().unwrap_or_default();
+    let mut conf = args.rdzv_conf.clone().unwrap_or_default();
+    conf.settings.extend(args.local_addr.clone().map(|address| ("advertise_addr", address)));
+    args.program.check();
     conf.apply(&mut settings)?;
     if args.replace && args.max_failures == 0 {
         bad_usage("--replace needs --max-failures, which says how many ranks may be replaced");
@@ -197,17 +188,18 @@ pub(crate) fn run(args: Args) -> Outcome {
     launch.max_restarts = args.max_restarts;
     launch.max_failures = args.max_failures;
     launch.replace = args.replace;
-    launch.grace = args.shutdown_timeout;
+    let exported = env.get(SHUTDOWN_VARIABLE).filter(|_| args.shutdown_timeout.is_none());
+    let exported = exported.map(dist_env::parse_duration).transpose();
+    let exported = exported.map_err(|why| format!("{SHUTDOWN_VARIABLE}: {why}"))?;
+    launch.grace = args.shutdown_timeout.or(exported).unwrap_or(launch.grace);
     launch.forward_signals = true;
     launch.admit_remote_pytorch = args.admit_remote_pytorch;
-    launch.output.raw = args.raw_output;
-    launch.output.tag_stdout = args.tee & 1 != 0;
-    launch.output.tag_stderr = args.tee & 2 != 0;
-    launch.output.log_dir = args.log_dir.clone();
+    launch.output = args.output.output(launch.nproc_per_node, args.role.is_some())?;
+    launch.role = args.role.clone().unwrap_or(launch.role);
 
     let placements = if args.pin { placements(launch.nproc_per_node, &gpus) } else { Vec::new() };
     let outcome = launch.run(|local_rank| {
-        let mut command = args.command(&env);
+        let mut command = args.program.command(&env);
         command.envs(conf.variables());
         if let Some(placement) = placements.get(local_rank) {
             placement.apply_to_command(&mut command);
@@ -277,23 +269,6 @@ impl Args {
             (false, _) => bad_usage("--rdzv-endpoint is one host, except with --rdzv-backend etcd"),
         }
         Ok(nodes)
-    }
-
-    /// As under torchrun, a Python script needs no interpreter in front of it.
-    fn command(&self, env: &Environment) -> Command {
-        let program = Path::new(&self.command[0]);
-        let is_plain_file = program.metadata().is_ok_and(|file| {
-            file.permissions().mode() & 0o111 == 0 || program.parent() == Some(Path::new(""))
-        });
-        let is_script =
-            !self.no_python && program.extension().is_some_and(|it| it == "py") && is_plain_file;
-        let mut command = Command::new(if is_script {
-            Path::new(env.get("PYTHON_EXEC").unwrap_or("python3"))
-        } else {
-            program
-        });
-        command.args(&self.command[usize::from(!is_script)..]);
-        command
     }
 }
 

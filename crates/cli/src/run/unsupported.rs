@@ -4,19 +4,23 @@ const UNSUPPORTED: &[&str] = &[
     "duplicate-stderr-filters",
     "duplicate-stdout-filters",
     "event-log-handler",
-    "local-addr",
-    "local-ranks-filter",
     "logs-specs",
-    "module",
-    "monitor-interval",
     "numa-binding",
-    "redirects",
-    "role",
-    "run-path",
     "signals-to-handle",
-    "start-method",
     "virtual-local-rank",
 ];
+
+/// Accepted, with nothing to set: an exit is seen at once, a rank is always a new program, and a
+/// launcher stays until the job has ended.
+#[derive(clap::Args)]
+pub(super) struct Needless {
+    #[arg(long, alias = "monitor_interval", hide = true, value_parser = dist_env::parse_duration)]
+    monitor_interval: Option<std::time::Duration>,
+    #[arg(long, alias = "exit_barrier_timeout", hide = true, value_parser = dist_env::parse_duration)]
+    exit_barrier_timeout: Option<std::time::Duration>,
+    #[arg(long, alias = "start_method", hide = true, value_parser = ["spawn", "fork", "forkserver"])]
+    start_method: Option<String>,
+}
 
 /// Hidden flags that fail by name, and so do their `PET_*` variables.
 pub(super) struct Unsupported;
@@ -26,13 +30,7 @@ impl clap::Args for Unsupported {
         let flag = |name: &&'static str| {
             let flag = clap::Arg::new(*name).long(*name).hide(true);
             let flag = flag.aliases(name.contains('-').then(|| &*name.replace('-', "_").leak()));
-            let flag =
-                flag.env(&*variable_of(name).leak()).num_args(0..=1).default_missing_value("");
-            if matches!(*name, "module" | "redirects") {
-                flag.short(name.chars().next())
-            } else {
-                flag
-            }
+            flag.env(&*variable_of(name).leak()).num_args(0..=1).default_missing_value("")
         };
         let refuse =
             |_: &str| Err::<String, _>("distctl run does not support this flag of torchrun");

@@ -127,7 +127,9 @@ impl FlightRecord {
             DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
             let mut file =
                 File::options().write(true).create_new(true).mode(0o600).open(&unfinished)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
+            let bytes = serde_json::to_vec(self)?;
+            crate::limits::check_file_size(bytes.len() as u64)?;
+            file.write_all(&bytes)?;
             // A network file system may say only now that it is full.
             file.sync_data()?;
             std::fs::rename(&unfinished, &path)

@@ -78,6 +78,7 @@ impl Connecting<'_> {
             origin: origin.map(|old| (&*old.engine, Derivation::Shrink { lost: &lost })),
             wait: self.wait.max(CONNECTING),
             parent_failure: watch.clone(),
+            early_exit: FailureWatch::default(),
         };
         let id = founding.meet(&round.keys(self.store), self.backends, self.options, &watch)?;
         founding.found_world(id, self.backends.clone(), self.options.clone())

@@ -35,6 +35,8 @@ pub(super) struct Founding<'a> {
     /// How long each step may wait for the other members.
     pub(super) wait: Duration,
     pub(super) parent_failure: FailureWatch,
+    /// A member that is gone. Any other known cause comes first, since it may have left for that.
+    pub(super) early_exit: FailureWatch,
 }
 
 impl Founding<'_> {
@@ -88,10 +90,11 @@ impl Founding<'_> {
         }
         let store = Arc::new(PrefixStore::new(&recorder.id, self.store.clone()));
         let host_failure = rendezvous::watch(store.clone(), self.parent_failure.clone());
-        let request = Connect { host_failure, ..request };
+        let watch = rendezvous::or_else(host_failure.clone(), self.early_exit.clone());
+        let request = Connect { host_failure: watch, ..request };
         let parent = self.origin.map(|(parent, _)| &*parent.host);
         let host = self.open(&*world.backends.host, parent, &request).map_err(|error| {
-            let error = rendezvous::trace(error, &request.host_failure);
+            let error = rendezvous::trace(error, &host_failure);
             self.explain(rendezvous::share(&*store, world.global_rank, error))
         })?;
         self.finish(host, recorder, request, world, timeout)
@@ -221,10 +224,10 @@ impl Group {
 
     /// [`connect`](Self::connect), less its roll call if all ranks give the `session` of one that
     /// found their [terms](Backends::terms) equal. Errors call the group `name`.
-    /// A failure that `until` shows ends its waits.
+    /// A failure that `until` or else `early_exit` shows ends its waits.
     #[doc(hidden)]
     pub fn connect_after(
-        (session, until): (Option<String>, FailureWatch),
+        (session, until, early_exit): (Option<String>, FailureWatch, FailureWatch),
         name: &str,
         backends: Backends,
         store: Arc<dyn Store>,
@@ -253,7 +256,9 @@ impl Group {
             origin: None,
             wait: options.timeout,
             parent_failure: until.clone(),
+            early_exit: early_exit.clone(),
         };
+        let until = rendezvous::or_else(until, early_exit);
         let meet = || founding.meet(&meeting, &backends, &options, &until);
         let id = session.map_or_else(meet, Ok)?;
         founding.found_world(id, backends, options)

@@ -66,6 +66,14 @@ pub(super) fn watch(store: Arc<dyn Store>, parent: FailureWatch) -> FailureWatch
     FailureWatch::new(move || parent.get().or_else(|| decode(&store.try_get(FAILURE).ok()??).ok()))
 }
 
+/// `later` is asked first, so that `first` has the last words of a rank that it shows as gone.
+pub(super) fn or_else(first: FailureWatch, later: FailureWatch) -> FailureWatch {
+    FailureWatch::new(move || {
+        let later = later.get();
+        first.get().or(later)
+    })
+}
+
 /// Tells the other members why `rank` gives up, and returns the first such cause.
 pub(super) fn share(store: &dyn Store, rank: usize, error: Error) -> Error {
     let mut told = error.clone().reported_by(rank);

@@ -74,6 +74,7 @@ impl Group {
             origin: how.map(|how| (&*self.engine, how)),
             wait: self.timeout,
             parent_failure: FailureWatch::default(),
+            early_exit: FailureWatch::default(),
         };
         let _shown =
             self.engine.world.logbook.begin_forming("subgroup", name, founding.members.clone());

@@ -2,12 +2,23 @@
 
 use dist_core::{Error, Result};
 
-use super::{Identity, Launcher, launchers, slurm};
+use super::{Identity, Launcher, launchers, shell, slurm};
 use crate::{Environment, config_error};
 
 impl Launcher {
     /// Inner launchers come first: their workers inherit the outer ones' variables.
-    const IN_ORDER: [Self; 4] = [Self::Torchrun, Self::OpenMpi, Self::Mpich, Self::Slurm];
+    /// Slurm and Flux can set the variables of PALS and PMI too.
+    const IN_ORDER: [Self; 9] = [
+        Self::Torchrun,
+        Self::OpenMpi,
+        Self::Mpich,
+        Self::Mvapich,
+        Self::Jsrun,
+        Self::Flux,
+        Self::Slurm,
+        Self::Pals,
+        Self::Pmi,
+    ];
 
     /// What this launcher's variables say, if it started the process.
     fn read(self, env: &Environment) -> Result<Option<Identity>> {
@@ -16,6 +27,12 @@ impl Launcher {
             Self::OpenMpi => launchers::open_mpi(env),
             Self::Mpich => launchers::mpich(env),
             Self::Slurm => slurm::step(env),
+            Self::Mvapich => launchers::mvapich(env),
+            Self::Jsrun => launchers::jsrun(env),
+            Self::Flux => launchers::flux(env),
+            Self::Pals | Self::Pmi if shell::is_interactive(env) => Ok(None),
+            Self::Pals => launchers::pals(env),
+            Self::Pmi => launchers::pmi(env),
         }
     }
 }
@@ -40,6 +57,11 @@ pub(super) fn find_launcher(env: &Environment, choice: &str) -> Result<Option<Id
         "torchrun" => ("RANK", "torchrun or distctl run"),
         "openmpi" => ("OMPI_COMM_WORLD_RANK", "Open MPI's mpirun"),
         "mpich" => ("MPI_LOCALRANKID", "MPICH's mpiexec"),
+        "mvapich" => ("MV2_COMM_WORLD_RANK", "mpirun_rsh"),
+        "jsrun" => ("JSM_NAMESPACE_RANK", "jsrun"),
+        "flux" => ("FLUX_TASK_RANK", "flux run"),
+        "pals" => ("PALS_RANKID", "PALS's mpiexec"),
+        "pmi" => ("PMI_RANK", "a launcher that sets it"),
         _ => ("OMPI_COMM_WORLD_RANK or MPI_LOCALRANKID", "mpirun"),
     };
     Err(config_error(format!(
@@ -69,14 +91,23 @@ pub(super) fn refuse_leftovers(env: &Environment) -> Result<()> {
         ("MASTER_ADDR", None, "RANK and WORLD_SIZE"),
         ("MASTER_PORT", None, "RANK and WORLD_SIZE"),
         ("SLURM_PROCID", Some(0), "SLURM_STEP_ID"),
-        ("PMI_SIZE", Some(1), "MPI_LOCALRANKID"),
-        ("PMI_RANK", Some(0), "MPI_LOCALRANKID"),
-        ("PMIX_RANK", None, "RANK and WORLD_SIZE"),
     ];
-    if env.get("WORLD_SIZE") == Some("1") {
+    // These launchers tell too little. Some give their first task's value to the job's script too.
+    let tasks = [
+        ("PMIX_RANK", None),
+        ("PMI_ID", None),
+        ("ALPS_APP_PE", None),
+        ("MPT_MPI_RANK", None),
+        ("MP_CHILD", None),
+        ("LSF_PM_TASKID", Some(1)),
+        ("PBS_VNODENUM", Some(0)),
+        ("_CONDOR_NPROCS", Some(1)),
+    ];
+    let tasks = tasks.map(|(name, harmless)| (name, harmless, "RANK and WORLD_SIZE"));
+    if env.get("WORLD_SIZE") == Some("1") || shell::is_interactive(env) {
         return Ok(());
     }
-    for (name, harmless, missing) in signs {
+    for (name, harmless, missing) in signs.into_iter().chain(tasks) {
         if env.has(name) && (harmless.is_none() || env.number(name)? != harmless) {
             return Err(half_an_environment(env, name, missing));
         }

@@ -1,4 +1,4 @@
-//! The variables of torchrun and of the MPI launchers.
+//! The variables of every launcher but Slurm.
 
 use dist_core::Result;
 
@@ -89,13 +89,7 @@ pub(super) fn open_mpi(env: &Environment) -> Result<Option<Identity>> {
         "",
         "OMPI_MCA_orte_num_nodes",
     ];
-    if !env.has(names[0]) && !env.has(names[1]) {
-        return Ok(None);
-    }
-    Ok(Some(Identity {
-        job_id: env.get("PMIX_NAMESPACE").map(|namespace| format!("openmpi-{namespace}")),
-        ..read_numbers(env, Launcher::OpenMpi, names)?
-    }))
+    read_if_set(env, Launcher::OpenMpi, names, "PMIX_NAMESPACE")
 }
 
 pub(super) fn mpich(env: &Environment) -> Result<Option<Identity>> {
@@ -108,4 +102,71 @@ pub(super) fn mpich(env: &Environment) -> Result<Option<Identity>> {
         return Err(half_an_environment(env, names[2], names[0]));
     }
     read_numbers(env, Launcher::Mpich, names).map(Some)
+}
+
+/// For a launcher that is known by its rank or its size, and names its job in the variable `job`.
+fn read_if_set(
+    env: &Environment,
+    launcher: Launcher,
+    names: Names,
+    job: &str,
+) -> Result<Option<Identity>> {
+    if !env.has(names[0]) && !env.has(names[1]) {
+        return Ok(None);
+    }
+    let job_id = env.get(job).map(|id| format!("{launcher}-{id}"));
+    Ok(Some(Identity { job_id, ..read_numbers(env, launcher, names)? }))
+}
+
+pub(super) fn mvapich(env: &Environment) -> Result<Option<Identity>> {
+    let names = [
+        "MV2_COMM_WORLD_RANK",
+        "MV2_COMM_WORLD_SIZE",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_SIZE",
+        "",
+        "",
+    ];
+    read_if_set(env, Launcher::Mvapich, names, "")
+}
+
+pub(super) fn jsrun(env: &Environment) -> Result<Option<Identity>> {
+    let names = [
+        "JSM_NAMESPACE_RANK",
+        "JSM_NAMESPACE_SIZE",
+        "JSM_NAMESPACE_LOCAL_RANK",
+        "JSM_NAMESPACE_LOCAL_SIZE",
+        "",
+        "",
+    ];
+    read_if_set(env, Launcher::Jsrun, names, "PMIX_NAMESPACE")
+}
+
+pub(super) fn flux(env: &Environment) -> Result<Option<Identity>> {
+    let names =
+        ["FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", "", "", "FLUX_JOB_NNODES"];
+    read_if_set(env, Launcher::Flux, names, "FLUX_JOB_ID")
+}
+
+pub(super) fn pals(env: &Environment) -> Result<Option<Identity>> {
+    let Some(rank) = env.raw("PALS_RANKID") else { return Ok(None) };
+    // PALS has no variable of its own for the size. Job scripts export one of the last two.
+    let size = ["PMI_SIZE", "WORLD_SIZE", "PALS_WORLD_SIZE"].into_iter().find(|name| env.has(name));
+    let size = size.ok_or_else(|| {
+        config_error(format!(
+            "PALS_RANKID={rank} is set, but PALS does not tell the number of ranks; export it as \
+             WORLD_SIZE before mpiexec. To run alone, set DIST_LAUNCHER=none"
+        ))
+    })?;
+    let names = ["PALS_RANKID", size, "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_NODEID", ""];
+    read_if_set(env, Launcher::Pals, names, "PALS_APID")
+}
+
+pub(super) fn pmi(env: &Environment) -> Result<Option<Identity>> {
+    let names = ["PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE", "", ""];
+    // Half of a lone process's pair asks for no job.
+    if env.number(names[0])?.unwrap_or(0) == 0 && env.number(names[1])?.unwrap_or(1) == 1 {
+        return Ok(None);
+    }
+    read_if_set(env, Launcher::Pmi, names, "PMI_JOBID")
 }

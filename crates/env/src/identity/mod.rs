@@ -2,6 +2,7 @@
 
 mod choice;
 mod launchers;
+mod shell;
 mod slurm;
 
 use std::fmt;
@@ -26,10 +27,20 @@ pub enum Launcher {
     Torchrun,
     /// Open MPI's `mpirun`.
     OpenMpi,
-    /// MPICH's `mpiexec`.
+    /// Hydra, the `mpiexec` of MPICH and Intel MPI.
     Mpich,
     /// Slurm's `srun`.
     Slurm,
+    /// MVAPICH's `mpirun_rsh`.
+    Mvapich,
+    /// IBM's `jsrun`, under LSF.
+    Jsrun,
+    /// `flux run`.
+    Flux,
+    /// HPE Cray's `mpiexec`, under PBS.
+    Pals,
+    /// Any other that sets `PMI_RANK` and `PMI_SIZE`.
+    Pmi,
 }
 
 impl Launcher {
@@ -40,7 +51,17 @@ impl Launcher {
             Self::OpenMpi => "openmpi",
             Self::Mpich => "mpich",
             Self::Slurm => "slurm",
+            Self::Mvapich => "mvapich",
+            Self::Jsrun => "jsrun",
+            Self::Flux => "flux",
+            Self::Pals => "pals",
+            Self::Pmi => "pmi",
         }
+    }
+
+    /// Whether it is made for MPI programs, and so tells no address to meet at.
+    pub fn is_for_mpi(self) -> bool {
+        !matches!(self, Self::Torchrun | Self::Slurm)
     }
 }
 
@@ -84,7 +105,7 @@ pub struct Identity {
 
 impl Identity {
     /// Reads the variables of the launcher that the `launcher` setting names, or by default of
-    /// the first that is present of torchrun, Open MPI, MPICH and Slurm.
+    /// the innermost [`Launcher`] that has set any.
     ///
     /// With none, the process is rank 0 of 1. Half an environment is an error.
     pub fn detect(env: &Environment, settings: &Settings) -> Result<Self> {
@@ -124,6 +145,11 @@ impl Identity {
         };
         me.infer_layout();
         me.read_master(env)?;
+        if let Some(range) = settings.port_range().filter(|_| env.get("MASTER_PORT").is_none()) {
+            // In the lower half, since ranks take theirs from the top.
+            let (first, half) = (*range.ports().start(), range.ports().len().div_ceil(2) as u16);
+            me.master_port = me.master_port.map(|derived| first + derived % half);
+        }
         me.job_id = settings.get("job_id").map(str::to_owned).or(me.job_id);
         Ok(me)
     }
@@ -188,9 +214,7 @@ impl Identity {
                     ))
                 })?);
             self.origins.push(("master_port", "MASTER_PORT"));
-        } else if self.master_addr.is_some()
-            && matches!(self.launcher, Some(Launcher::OpenMpi | Launcher::Mpich))
-        {
+        } else if self.master_addr.is_some() && self.launcher.is_some_and(Launcher::is_for_mpi) {
             let hash = |job: &String| {
                 job.bytes().fold(0usize, |sum, byte| (sum * 31 + usize::from(byte)) % 1_000_003)
             };

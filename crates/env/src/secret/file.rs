@@ -50,7 +50,9 @@ fn create(path: &Path) -> io::Result<()> {
         return Err(io::Error::other("its file system cannot keep a file private"));
     }
     let token = Token::generate().map_err(io::Error::other)?;
-    draft.write_all(format!("{}\n", token.expose()).as_bytes())?;
+    let line = format!("{}\n", token.expose());
+    dist_core::limits::check_file_size(line.len() as u64)?;
+    draft.write_all(line.as_bytes())?;
     draft.as_file().sync_all()?;
     draft.persist_noclobber(path)?;
     Ok(())

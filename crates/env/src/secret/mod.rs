@@ -5,7 +5,7 @@ mod file;
 use std::path::{Path, PathBuf};
 
 use dist_core::auth::{Credentials, Token};
-use dist_core::{Result, log};
+use dist_core::{Result, limits, log};
 
 use self::file::Failure;
 use crate::{Environment, Settings, config_error};
@@ -61,7 +61,9 @@ impl Secret {
                 (self.token, self.file) = (Some(token), Some(path));
                 Ok(None)
             }
-            Err(Failure::NoPlace(why)) => Ok(Some(format!("{}: {why}", path.display()))),
+            Err(Failure::NoPlace(why)) => {
+                Ok(Some(format!("{}: {}", path.display(), limits::describe(&why))))
+            }
             Err(Failure::Unfit(why)) => Err(config_error(format!(
                 "the secret file {} {why}, or set DIST_TOKEN to the same secret on every node",
                 path.display()
@@ -97,6 +99,11 @@ impl Secret {
             ))),
             _ => Ok(()),
         }
+    }
+
+    /// Whether there is a token that other hosts can have too.
+    pub fn guards_network(&self) -> bool {
+        self.token.is_some() && self.missing.is_none()
     }
 
     /// Warns if a job on loopback goes without a secret that it did not waive. One process calls it.

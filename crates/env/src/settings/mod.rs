@@ -8,8 +8,8 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use dist_core::Result;
 use dist_core::auth::Token;
+use dist_core::{PortRange, Result};
 use figment::Figment;
 use figment::providers::Serialized;
 
@@ -84,6 +84,11 @@ impl Settings {
     /// How long the rendezvous, or any one call, may wait.
     pub fn timeout(&self) -> Duration {
         self.duration("timeout").expect("the timeout has a default")
+    }
+
+    /// The ports on which to listen, where any would do.
+    pub fn port_range(&self) -> Option<PortRange> {
+        self.get("port_range")?.parse().ok()
     }
 
     /// Makes a `log` that was set the level of what this process prints with no subscriber.

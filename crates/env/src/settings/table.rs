@@ -1,14 +1,17 @@
 //! Every setting, one line each. docs/settings.md lists the same keys.
 
-use dist_core::Result;
+use dist_core::{PortRange, Result};
 
 use self::Kind::{
-    Choice, Count, Duration, InitMethod, Name, Pause, PemFile, Secret, Size, Switch, Text,
+    Choice, Count, Duration, InitMethod, Name, Pause, PemFile, Ports, Secret, Size, Switch, Text,
 };
 use crate::values::{parse_choice, parse_switch};
 use crate::{Rendezvous, config_error, parse_duration, parse_size};
 
-const LAUNCHERS: &[&str] = &["auto", "none", "torchrun", "openmpi", "mpich", "mpi", "slurm"];
+const LAUNCHERS: &[&str] = &[
+    "auto", "none", "torchrun", "openmpi", "mpich", "mpi", "slurm", "mvapich", "jsrun", "flux",
+    "pals", "pmi",
+];
 
 /// Key, kind and default. Key `a.b` is `b` in table `[a]` of the file, and variable `DIST_A_B`.
 /// Every setting but the secrets reaches backends in `GroupOptions::params`.
@@ -47,6 +50,7 @@ pub(super) const SETTINGS: &[(&str, Kind, Option<&str>)] = &[
     ("nccl.staging_bytes", Size, None),
     ("pin", Switch, Some("true")),
     ("plugin_path", Text, None),
+    ("port_range", Ports, None),
     ("secret_file", Text, None),
     ("status", Switch, Some("true")),
     ("store_host", Choice(&["auto", "external", "torch"]), Some("auto")),
@@ -77,6 +81,7 @@ pub(super) enum Kind {
     Size,
     /// A whole number.
     Count,
+    Ports,
     InitMethod,
 }
 
@@ -106,6 +111,9 @@ impl Kind {
             Count => text
                 .parse::<u64>()
                 .map_err(|_| config_error(format!("{text:?} is not a whole number")))?
+                .to_string(),
+            Ports => (text.parse::<PortRange>())
+                .map_err(|fix| config_error(format!("{text:?} is no range of ports; {fix}")))?
                 .to_string(),
             InitMethod => Rendezvous::from_url(text).map(|_| text.to_owned())?,
         })

@@ -83,7 +83,13 @@ fn mistakes_name_the_variable_its_value_and_the_fix() {
         ("MASTER_ADDR=a MASTER_PORT=1", &["MASTER_ADDR=a", "DIST_LAUNCHER=none"]),
         ("OMPI_COMM_WORLD_SIZE=2", &["OMPI_COMM_WORLD_RANK"]),
         ("MPI_LOCALRANKID=0", &["PMI_RANK"]),
-        ("PMI_RANK=0 PMI_SIZE=2", &["PMI_SIZE=2"]),
+        ("PMI_RANK=1", &["PMI_RANK=1", "PMI_SIZE"]),
+        ("PALS_RANKID=0 PALS_LOCAL_SIZE=2 PALS_APID=abc", &["PALS_RANKID=0", "WORLD_SIZE"]),
+        ("MV2_COMM_WORLD_RANK=1", &["MV2_COMM_WORLD_SIZE"]),
+        ("ALPS_APP_PE=0", &["ALPS_APP_PE=0", "RANK and WORLD_SIZE"]),
+        ("LSF_PM_TASKID=2", &["LSF_PM_TASKID=2"]),
+        ("PBS_VNODENUM=1", &["PBS_VNODENUM=1"]),
+        ("DIST_PORT_RANGE=29600-29500", &["DIST_PORT_RANGE", "29500-29600"]),
         ("SLURM_PROCID=2 SLURM_NTASKS=4", &["SLURM_PROCID=2", "SLURM_STEP_ID"]),
         ("RANK= WORLD_SIZE=", &["RANK=\"\"", "number"]),
         ("RANK=-1 WORLD_SIZE=2", &["RANK=\"-1\"", "number"]),
@@ -99,6 +105,39 @@ fn mistakes_name_the_variable_its_value_and_the_fix() {
     ];
     for (words, expected) in refusals {
         assert_refused(rendezvous(words), expected);
+    }
+}
+
+#[test]
+fn other_sites_launchers_give_an_identity_unless_they_only_imitate_one() {
+    let pals = "PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_NODEID=1";
+    for (name, words) in [
+        ("pals", &*format!("{pals} PMI_RANK=3 PMI_SIZE=4")),
+        ("pals", &format!("{pals} WORLD_SIZE=4")),
+        ("mvapich", "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK=1"),
+        (
+            "jsrun",
+            "JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 JSM_NAMESPACE_LOCAL_RANK=1 PMIX_RANK=3",
+        ),
+        ("flux", &format!("{STEP} FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1")),
+        ("pmi", "PMI_RANK=3 PMI_SIZE=4 PMI_LOCAL_RANK=1"),
+        ("slurm", &format!("{STEP} {pals} SLURM_PROCID=3 SLURM_LOCALID=1")),
+    ] {
+        let me = identity(words).unwrap();
+        let found = (me.launcher.map(Launcher::name), me.rank, me.world_size, me.local_rank);
+        assert_eq!(found, (Some(name), 3, 4, Some(1)), "{words}");
+        assert_eq!(identity(&format!("{words} DIST_LAUNCHER={name}")), Ok(me));
+    }
+    assert_eq!(identity("PBS_VNODENUM=0 LSF_PM_TASKID=1 PMI_RANK=0").unwrap().world_size, 1);
+}
+
+#[test]
+fn a_port_that_is_derived_lies_in_the_range_and_one_that_is_given_stands() {
+    for range in ["29500-29600", "29500:29600", "29500–29600"] {
+        let port =
+            |more| identity(&format!("{STEP} DIST_PORT_RANGE={range} {more}")).unwrap().master_port;
+        assert!((29500..=29550).contains(&port("").unwrap()));
+        assert_eq!(port("MASTER_PORT=5"), Some(5));
     }
 }
 

@@ -1,19 +1,13 @@
-//! How a launcher reaches the job's store, and hosts it if that falls to it.
+//! How a launcher opens the job's keys.
 
-use std::net::{ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use dist_core::{Error, ErrorKind, PrefixStore, Result, Store};
-use dist_env::Endpoint;
+use dist_core::{PrefixStore, Result, Store};
 use dist_store::{TcpServer, TcpStore};
 
 use super::history::{History, Terms};
 use super::inbox::{Card, register};
 use super::{Joining, Node};
-
-/// How long a node that could host the store dials before it tries to host again.
-const TURN: Duration = Duration::from_secs(1);
 
 /// A store on which this job has not ended.
 pub(crate) struct Opened {
@@ -35,7 +29,7 @@ impl Opened {
         Ok((!history.has_ended).then_some(Self { keys, prefix, history, tcp: None, server: None }))
     }
 
-    fn on_tcp(store: TcpStore, server: Option<TcpServer>) -> Result<Option<Self>> {
+    pub(super) fn on_tcp(store: TcpStore, server: Option<TcpServer>) -> Result<Option<Self>> {
         let store = Arc::new(store);
         let Some(opened) = Self::on(store.clone(), 0)? else { return Ok(None) };
         if server.is_none() {
@@ -81,7 +75,7 @@ impl Joining {
     fn open_etcd(&mut self, _: &str) -> Result<Opened> {
         let message = "this launcher was built without etcd; turn on the feature `etcd` of \
                        dist-cli or dist-launch";
-        Err(Error::new(ErrorKind::Unavailable, message))
+        Err(dist_core::Error::new(dist_core::ErrorKind::Unavailable, message))
     }
 
     #[cfg(feature = "etcd")]
@@ -91,7 +85,7 @@ impl Joining {
         let store = dist_etcd::EtcdStore::connect(url, &self.client.credentials, &settings)?;
         let members = dist_env::Rendezvous::etcd_members(url)?;
         let is_local = members.iter().all(|member| dist_net::means_loopback(&member.host));
-        let advertised = settings.get("advertise_addr").filter(|it| is_this_host(it));
+        let advertised = settings.get("advertise_addr").filter(|it| super::host::is_this_host(it));
         self.position.master.host = match (advertised, store.local_ip()) {
             (Some(host), _) => host.into(),
             // A member's name resolves to loopback on its own host.
@@ -107,59 +101,4 @@ impl Joining {
             }
         }
     }
-
-    fn open_tcp(&self) -> Result<Opened> {
-        let (position, timeout) = (&self.position, self.join_timeout);
-        let Endpoint { host, port } = &position.master;
-        let began = Instant::now();
-        loop {
-            let left = timeout.saturating_sub(began.elapsed());
-            let mut server = None;
-            if position.hosts.unwrap_or_else(|| is_this_host(host)) {
-                match TcpServer::bind_for_master(host, *port, &self.server) {
-                    Ok(bound) => server = Some(bound),
-                    // Another launcher on this host came first.
-                    Err(error)
-                        if position.hosts.is_none() && error.kind() == ErrorKind::Unavailable => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            let port = server.as_ref().map_or(*port, |server| server.local_addr().port());
-            // Under Kubernetes even this host's own name may resolve only later.
-            let dial_for = if position.hosts.is_none() { left.min(TURN) } else { left };
-            match TcpStore::connect_within(host, port, &self.client, dial_for) {
-                Ok(store) if store.is_pytorch() => {
-                    let message = format!(
-                        "the store at {} is PyTorch's; start every node with distctl run, on a \
-                         free port",
-                        position.master
-                    );
-                    return Err(Error::new(ErrorKind::Config, message));
-                }
-                // The last job on this port may be about to close its store.
-                Ok(store) => match Opened::on_tcp(store, server) {
-                    Ok(Some(opened)) => return Ok(opened),
-                    Err(error) if error.kind() != ErrorKind::PeerLost => return Err(error),
-                    _ => {}
-                },
-                Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
-                Err(_) => {}
-            }
-            if began.elapsed() >= timeout {
-                let what =
-                    if position.joins { "found no job to join" } else { "node 0 did not join" };
-                let message = format!(
-                    "{what} within {timeout:?}: no store of a running job answered at {}; check \
-                     the address, and that its launcher has started",
-                    position.master
-                );
-                return Err(Error::new(ErrorKind::Timeout, message));
-            }
-            std::thread::sleep(Duration::from_millis(50));
-        }
-    }
-}
-
-fn is_this_host(host: &str) -> bool {
-    (host, 0).to_socket_addrs().is_ok_and(|mut all| all.any(|own| UdpSocket::bind(own).is_ok()))
 }

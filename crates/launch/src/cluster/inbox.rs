@@ -62,6 +62,11 @@ fn take_number(keys: &dyn Store) -> Result<usize> {
     Ok(usize::try_from(keys.add(INBOX, 1)? - 1).unwrap_or_default())
 }
 
+/// Whether a launcher has come to the first job on this `store`.
+pub(super) fn has_arrivals(store: &dyn Store) -> Result<bool> {
+    Ok(store.try_get(&format!("launch/0/{INBOX}"))?.is_some())
+}
+
 pub(super) fn post(keys: &dyn Store, messages: &[Message]) -> Result<()> {
     keys.set(&entry_key(INBOX, take_number(keys)?), &encode(&messages)?)
 }

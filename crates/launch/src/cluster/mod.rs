@@ -13,6 +13,7 @@ mod connect;
 mod coordinator;
 mod follow;
 mod history;
+mod host;
 mod inbox;
 mod outbox;
 mod plan;
@@ -56,6 +57,9 @@ pub(crate) struct Joining {
     pub(crate) server: ServerOptions,
     /// Where the token was read, if it is the user's own secret.
     pub(crate) secret_file: Option<PathBuf>,
+    /// Whether other nodes may be on other hosts, whatever node 0 is called here.
+    pub(crate) spans_hosts: bool,
+    pub(crate) role: String,
     pub(crate) host: String,
     pub(crate) nproc: usize,
     pub(crate) max_restarts: usize,

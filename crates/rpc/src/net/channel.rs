@@ -357,17 +357,24 @@ impl PeerChannel {
     }
 
     pub(super) fn lost(&self, cause: io::Error) -> Error {
+        self.lost_at(None, cause)
+    }
+
+    /// For a failure to connect to the address that was `dialled`.
+    pub(super) fn lost_at(&self, dialled: Option<std::net::SocketAddr>, cause: io::Error) -> Error {
+        let at = dialled.map(|address| format!(" (dialling {address})")).unwrap_or_default();
         let has_ended = is_hangup(&cause) || cause.kind() == io::ErrorKind::ConnectionRefused;
         let cause = match cause.downcast::<Error>() {
             _ if has_ended => "its process ended or shut RPC down".into(),
             Ok(refusal) => {
-                let describe = |peer| format!("cannot connect to {peer}: {}", refusal.message());
+                let describe =
+                    |peer| format!("cannot connect to {peer}: {}{at}", refusal.message());
                 return self.blame(refusal.kind(), describe);
             }
             Err(cause) if is_exhaustion(&cause) => return Error::io("open a connection", cause),
             Err(cause) => format!("it cannot be reached: {cause}"),
         };
-        self.blame(ErrorKind::PeerLost, |peer| format!("lost {peer}: {cause}"))
+        self.blame(ErrorKind::PeerLost, |peer| format!("lost {peer}: {cause}{at}"))
     }
 
     fn too_slow(&self, slot: &Slot, how: &str, timeout: Duration) -> Error {

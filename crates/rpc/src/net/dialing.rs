@@ -34,7 +34,8 @@ impl Dialing {
         let (options, channel) =
             (super::options(&node.config, &peer), PeerChannel::new(&node.mailbox));
         channel.peer.get_or_init(|| peer);
-        let dialer = Dialer::connect(address, &options).map_err(|cause| channel.lost(cause))?;
+        let dialer = Dialer::connect(address, &options)
+            .map_err(|cause| channel.lost_at(Some(address), cause))?;
         node.mailbox.adopt(Self {
             channel: Arc::clone(&channel),
             dialer,
@@ -57,10 +58,11 @@ impl Dialing {
             Err(cause) if is_hangup(&cause) && self.redials < REDIALS => {
                 self.redials += 1;
                 let dialer = Dialer::connect(self.address, &self.options);
-                self.dialer = dialer.map_err(|cause| self.channel.lost(cause))?;
+                self.dialer =
+                    dialer.map_err(|cause| self.channel.lost_at(Some(self.address), cause))?;
                 self.register(registry).map(|()| false)
             }
-            result => result.map_err(|cause| self.channel.lost(cause)),
+            result => result.map_err(|cause| self.channel.lost_at(Some(self.address), cause)),
         }
     }
 

@@ -37,7 +37,7 @@ struct Entry {
 
 /// A server that, once dropped, serves on until the other ranks have left or `linger` has passed.
 #[derive(Debug)]
-pub(super) struct HostedStore {
+pub(crate) struct HostedStore {
     server: Option<(TcpServer, Arc<()>)>,
     pub(super) port: u16,
     linger: Mutex<Duration>,
@@ -48,6 +48,7 @@ pub(super) struct HostedStore {
 impl HostedStore {
     pub(super) fn at(
         at: &Endpoint,
+        spans_hosts: bool,
         options: &ServerOptions,
         linger: Duration,
     ) -> Result<Arc<Self>> {
@@ -67,7 +68,8 @@ impl HostedStore {
             drop(servers);
             deadline.pause();
         };
-        let server = TcpServer::bind_for_master(&at.host, at.port, options)?;
+        let server =
+            TcpServer::bind_for_master(if spans_hosts { "" } else { &at.host }, at.port, options)?;
         if HOSTING_PID.swap(std::process::id(), Ordering::Relaxed) == 0 {
             exit::on_success(wait_for_lingering_servers);
         }
@@ -87,7 +89,7 @@ impl HostedStore {
     }
 
     /// From now on the server stops as soon as it is dropped.
-    pub(super) fn wait_for_nobody(&self) {
+    pub(crate) fn wait_for_nobody(&self) {
         *lock(&self.linger) = Duration::ZERO;
     }
 }

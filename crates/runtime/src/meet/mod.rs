@@ -1,7 +1,6 @@
 //! The rendezvous: open the job's store, call the roll, and work out what no launcher told.
 
 mod address;
-mod attendance;
 mod claims;
 #[cfg(feature = "etcd")]
 mod etcd;
@@ -18,7 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_core::auth::Credentials;
-use dist_core::membership::Supervision;
+use dist_core::membership::{Leases, Supervision};
 use dist_core::{
     Backends, Error, ErrorKind, GroupOptions, MemoryStore, PrefixStore, Result, RollCall, Store,
     log,
@@ -28,7 +27,7 @@ use dist_env::{
 };
 use dist_store::FileStore;
 
-pub(crate) use self::attendance::Attendance;
+pub(crate) use self::hosted::HostedStore;
 pub(crate) use self::layout::Layout;
 use self::layout::{Place, RankInfo};
 pub(crate) use self::over_mpi::identity_from_mpi;
@@ -63,6 +62,8 @@ struct Meeting<'a> {
     /// The prefix of the launchers' keys, if this is their job and their store.
     launcher_keys: Option<String>,
     is_newcomer: bool,
+    /// Whether a store that this rank hosts must listen beyond loopback, whatever it is called here.
+    spans_hosts: bool,
     started: Instant,
 }
 
@@ -75,7 +76,7 @@ struct Met {
     master: Option<(Endpoint, Arc<dyn Store>)>,
     /// Whether the store is a server of ours, which warns if it is open to the network.
     warns: bool,
-    attendance: Option<Arc<Attendance>>,
+    server: Option<Arc<HostedStore>>,
     supervision: Supervision,
 }
 
@@ -116,6 +117,8 @@ pub(crate) fn join(
         way: &way,
         launcher_keys,
         is_newcomer,
+        spans_hosts: Rendezvous::spans_hosts(env, me)
+            && secret.as_ref().is_some_and(Secret::guards_network),
         started: Instant::now(),
     };
     meeting.credentials.encrypt = settings.is_on("encrypt");
@@ -153,7 +156,7 @@ pub(crate) fn join(
         Some(_) => meeting.register(&met)?,
         None => met.supervision.finish_init(me.rank)?,
     }
-    let Met { store, session, place, master, warns, attendance, supervision } = met;
+    let Met { store, session, place, master, warns, server, supervision } = met;
 
     let mut options = GroupOptions::default();
     options.timeout = settings.timeout();
@@ -162,7 +165,7 @@ pub(crate) fn join(
     options.flight_dir = settings.get("flight_dir").map(Into::into);
     options.flight_calls = settings.get("flight_calls").and_then(|calls| calls.parse().ok());
     options.params = settings.params();
-    options.address = match meeting.chosen_address.or(place.address) {
+    options.address = match meeting.chosen_address.or(place.address.map(address::untranslated)) {
         Some(address) => address,
         None if place.one_network => Ipv4Addr::LOCALHOST.into(),
         None => address::of_this_host(&meeting.host)?,
@@ -196,7 +199,7 @@ pub(crate) fn join(
         root,
         session,
         has_same_terms: place.same_terms,
-        attendance,
+        server,
         supervision,
         is_newcomer,
     })
@@ -226,10 +229,11 @@ impl Meeting<'_> {
     fn through_supervised(&self, store: Arc<dyn Store>, supervision: Supervision) -> Result<Met> {
         let (keys, info) = (self.rendezvous_keys(store.clone()), RankInfo::new(self, None));
         let early_loss = supervision.early_loss();
-        let roll_call = self.roll_call(&keys).until(&early_loss);
+        let leases = self.leases(store.clone(), &supervision);
+        let roll_call = self.roll_call(&keys).until(&early_loss).with_leases(leases.as_deref());
         let (session, place) = roll_call.run(info, |ranks| layout::assign(&ranks))?;
         let store = self.session_keys(store, &session);
-        Ok(Met { store, session, place, master: None, warns: false, attendance: None, supervision })
+        Ok(Met { store, session, place, master: None, warns: false, server: None, supervision })
     }
 
     /// The keys on which this job's ranks look for each other.
@@ -242,6 +246,12 @@ impl Meeting<'_> {
 
     fn session_keys(&self, store: Arc<dyn Store>, session: &str) -> Arc<dyn Store> {
         Arc::new(PrefixStore::new(format!("dist/{}/{session}", self.credentials.job_id), store))
+    }
+
+    /// Where a rank's lease in a roll call is the one among that session's keys.
+    fn leases(&self, store: Arc<dyn Store>, supervision: &Supervision) -> Option<Box<dyn Store>> {
+        let keys = PrefixStore::new(format!("dist/{}", self.credentials.job_id), store);
+        (supervision.leases != Leases::None).then(|| Box::new(keys) as _)
     }
 
     fn roll_call<'a>(&'a self, store: &'a dyn Store) -> RollCall<'a> {

@@ -111,7 +111,7 @@ pub(super) fn is_asked_for(env: &Environment, settings: &Settings, me: &Identity
         || settings.get("init_method").is_some_and(|url| !url.eq_ignore_ascii_case("env://"));
     let backend = Choice::parse(settings.get("backend").unwrap_or_default());
     let mpi_backend = backend.is_ok_and(|choice| choice.host == "mpi")
-        && matches!(me.launcher, Some(Launcher::OpenMpi | Launcher::Mpich | Launcher::Slurm));
+        && me.launcher.is_some_and(|it| it != Launcher::Torchrun);
     me.world_size > 1 && !has_address && (mpi_backend || launcher_is_mpi(settings))
 }
 

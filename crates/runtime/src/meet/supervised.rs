@@ -45,13 +45,17 @@ impl Meeting<'_> {
         let place = Place { layout, address: Some(address), one_network: false, same_terms: false };
         let supervision = Supervision { leases, launchers: Some(launchers), observers: Vec::new() };
         let store = self.session_keys(keys, &session);
-        Ok(Met { store, session, place, master: None, warns: true, attendance: None, supervision })
+        Ok(Met { store, session, place, master: None, warns: true, server: None, supervision })
     }
 
     /// Before this rank forms the world that it has `met` for.
     pub(super) fn register(&self, met: &Met) -> Result<()> {
         let (rank, Supervision { leases, launchers, .. }) = (self.me.rank, &met.supervision);
-        if *leases != Leases::None && met.store.lease(&alive_key(rank), b"+")?.is_some() {
+        // The others have had their leases since the roll call.
+        if self.is_newcomer
+            && *leases != Leases::None
+            && met.store.lease(&alive_key(rank), b"+")?.is_some()
+        {
             let message = format!("rank {rank} is in the running world already; call `init` once");
             return Err(Error::new(ErrorKind::Mismatch, message).with_peer(rank));
         }

@@ -11,13 +11,17 @@ use dist_store::{ClientOptions, ServerOptions, TcpStore};
 use super::claims::{CheckingClaims, Claims};
 use super::hosted::{DROP_WAIT, HostedStore, StoreHandle};
 use super::layout::{self, RankInfo, Route};
-use super::{Attendance, Meeting, Met, Way};
+use super::{Meeting, Met, Way};
 use crate::{config_error, joint};
 
 /// Set once a world has formed on a server, which may therefore close at any time.
 const USED: &str = "dist/used";
 /// How long a listener on rank 0's port gets to show that it is a store.
 const PROBE: Duration = Duration::from_secs(2);
+
+fn is_store_lost(error: &Error) -> bool {
+    error.kind() == ErrorKind::PeerLost && error.peer().is_none()
+}
 
 impl Meeting<'_> {
     pub(super) fn over_tcp(&self, at: &Endpoint, host: StoreHost) -> Result<Met> {
@@ -27,7 +31,7 @@ impl Meeting<'_> {
             // And the rank 0 of a joint world may have a successor.
             let fresh = !self.is_joint() && matches!(store.try_get(USED), Ok(None));
             match self.meet_on(store, at, host) {
-                Err(error) if error.kind() == ErrorKind::PeerLost && host == StoreHost::Rank0 => {
+                Err(error) if is_store_lost(&error) && host == StoreHost::Rank0 => {
                     if fresh || self.time_left().is_zero() {
                         let message = format!("rank 0 left\n  {error}");
                         return Err(Error::new(ErrorKind::PeerLost, message).with_peer(0));
@@ -43,7 +47,9 @@ impl Meeting<'_> {
         options.keepalive = self.client_options().keepalive;
         // Another job's ranks get time to read why the meeting failed, and no more.
         let linger = if self.is_joint() { DROP_WAIT } else { self.settings.timeout() };
-        HostedStore::at(at, &options, linger)
+        options.port_range =
+            self.settings.port_range().filter(|_| !dist_net::means_loopback(&at.host));
+        HostedStore::at(at, self.spans_hosts, &options, linger)
     }
 
     pub(super) fn client_options(&self) -> ClientOptions {
@@ -123,22 +129,21 @@ impl Meeting<'_> {
             Supervision { leases, launchers: self.launchers(&keys), observers: Vec::new() };
         let claims = Claims::new(client, self);
         claims.check()?;
-        let attendance = self.is_joint().then(|| Arc::new(Attendance::new(store.clone())));
-        let watched = attendance.clone().map_or(store.clone() as Arc<dyn Store>, |it| it);
-        let keys = CheckingClaims { keys: self.rendezvous_keys(watched.clone()), claims: &claims };
+        let leases = self.leases(keys.clone(), &supervision);
+        let init_keys =
+            CheckingClaims { keys: self.rendezvous_keys(keys.clone()), claims: &claims };
         let route =
             Route { local: client.local_ip(), server: client.server_addr().ip().to_canonical() };
         // Rank 0 must not leave before the server knows whom to linger for. But a rank that held
         // before it saw a session could keep the last world's server from closing.
-        let arrive = || {
-            attendance.iter().try_for_each(|it| it.arrive(self))?;
-            if host == StoreHost::Rank0 { client.hold() } else { Ok(()) }
-        };
-        let early_loss = supervision.early_loss();
-        let roll_call = || {
-            let roll_call = self.roll_call(&keys).until(&early_loss).with_advice(self.advice());
-            roll_call.run_with(arrive, RankInfo::new(self, Some(route)), |ranks| {
-                attendance.iter().try_for_each(|it| it.close())?;
+        let arrive = || if host == StoreHost::Rank0 { client.hold() } else { Ok(()) };
+        let (early_loss, loopback) = (supervision.early_loss(), self.loopback_only(&store, at));
+        let (session, place) = loop {
+            let roll_call =
+                self.roll_call(&init_keys).until(&early_loss).with_advice(self.advice());
+            let roll_call =
+                roll_call.with_leases(leases.as_deref()).on_absence(loopback.as_deref());
+            let met = roll_call.run_with(arrive, RankInfo::new(self, Some(route)), |ranks| {
                 let places = layout::assign(&ranks).map_err(|error| {
                     if self.is_joint() { joint::advise_on_settings(error) } else { error }
                 })?;
@@ -148,23 +153,33 @@ impl Meeting<'_> {
                     store.server.iter().for_each(|server| server.all_users_hold());
                 }
                 Ok(places)
-            })
-        };
-        let (session, place) = match &attendance {
-            Some(attendance) => attendance.repeat(self.me.rank, roll_call)?,
-            None => roll_call()?,
+            });
+            // In a joint world, a rank that dies while it waits leaves its place to a successor.
+            let is_death = |it: &Error| it.kind() == ErrorKind::PeerLost && it.peer().is_some();
+            if !(self.is_joint() && met.as_ref().is_err_and(is_death)) {
+                break met?;
+            }
         };
         claims.take()?;
-        let (store, master) =
-            (self.session_keys(watched.clone(), &session), Some((at.clone(), watched)));
         Ok(Met {
-            store,
+            store: self.session_keys(keys.clone(), &session),
             session,
             place,
-            master,
+            master: Some((at.clone(), keys)),
             warns: !client.is_pytorch(),
-            attendance,
+            server: store.server.clone(),
             supervision,
+        })
+    }
+
+    /// Why ranks on other hosts cannot come, if this rank hosts a store that they cannot reach.
+    fn loopback_only(&self, store: &StoreHandle, at: &Endpoint) -> Option<String> {
+        let may_span = self.me.nnodes != Some(1) && !self.spans_hosts;
+        (store.server.is_some() && may_span && dist_net::means_loopback(&at.host)).then(|| {
+            format!(
+                "rank 0 listens on loopback only, since its master is {at}; if other ranks are on \
+                 other hosts, give it the address that they use"
+            )
         })
     }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use dist_core::auth::Token;
 use dist_core::{Error, Result};
-use dist_env::{Endpoint, StoreHost};
+use dist_env::{Endpoint, Identity, StoreHost};
 use dist_store::FileStore;
 
 use super::{Meeting, Met};
@@ -17,7 +17,8 @@ use crate::config_error;
 
 impl Meeting<'_> {
     pub(super) fn on_this_node(&mut self) -> Result<Met> {
-        let job = self.me.job_id.clone().unwrap_or_else(|| format!("mpich-{}", launcher_pid()));
+        let job =
+            self.me.job_id.clone().unwrap_or_else(|| format!("mpirun-{}", launcher_pid(self.me)));
         let name = format!("{}-{job}", dist_launch::host_name()).replace('/', "_");
         let file = FileStore::join(private_directory()?.join(name), self.settings.timeout())?;
 
@@ -50,12 +51,13 @@ fn private_directory() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// MPICH gives no job id, but all ranks of a node descend from one proxy: the nearest ancestor
-/// that is no rank itself, as a wrapper script would be.
-fn launcher_pid() -> u32 {
+/// Some launchers give no job id, but all ranks of a node descend from one proxy: the nearest
+/// ancestor that is no rank itself, as a wrapper script would be.
+fn launcher_pid(me: &Identity) -> u32 {
+    let mark = format!("{}=", me.origin("local_rank").or(me.origin("rank")).unwrap_or_default());
     let parent_of_rank = |pid: &u32| {
         let variables = fs::read(format!("/proc/{pid}/environ")).ok()?;
-        variables.split(|&byte| byte == 0).find(|entry| entry.starts_with(b"MPI_LOCALRANKID="))?;
+        variables.split(|&byte| byte == 0).find(|entry| entry.starts_with(mark.as_bytes()))?;
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
     };

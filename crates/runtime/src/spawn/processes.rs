@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -14,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::fault::Fault;
-use super::mailbox::{decode, encode, read_from};
+use super::mailbox::{self, decode, encode, read_from};
 use super::serve::{MARK, mark, refuse_if_spawned};
 use super::{AnyError, Spawned, serve_spawned};
 use crate::{Engine, EngineConfig, World, config_error};
@@ -100,7 +99,7 @@ impl Spawn {
         self
     }
 
-    /// Passes TERM, Ctrl-C and the like on to the ranks, which get 10 s to end. Otherwise such a
+    /// Passes TERM, Ctrl-C and the like on to the ranks, which get 30 s to end. Otherwise such a
     /// signal ends this process, and the ranks are killed.
     ///
     /// The signals' default actions do not come back, so this is for programs that exit with
@@ -203,8 +202,7 @@ impl Spawn {
         let mut add = |rank| {
             let mut command = self.command::<F>()?;
             if rank >= first {
-                let mut mailbox = tempfile::tempfile()?;
-                mailbox.write_all(&payload)?;
+                let mailbox = mailbox::create(&payload)?;
                 command.stdin(mailbox.try_clone()?);
                 mailboxes.push(mailbox);
             }

@@ -137,7 +137,8 @@ fn exit_with<W: Spawned>(
         let (result, started) = run(letter, Environment::current().number("RANK")?.unwrap_or(0));
         let succeeded = result.is_ok();
         let report = result.or_else(|fault| encode(&Err::<(), _>(fault)))?;
-        mailbox.write_all_at(&report, end).map_err(failed)?;
+        let fits = dist_core::limits::check_file_size(end + report.len() as u64);
+        fits.and_then(|()| mailbox.write_all_at(&report, end)).map_err(failed)?;
         if !succeeded {
             started.inspect(|started| started.world_group().abort(super::FAILED));
         }

@@ -75,12 +75,12 @@ impl Store for Counting {
 }
 
 #[test]
-fn init_holds_two_roll_calls_and_a_third_with_a_rank_that_connects_by_itself() {
+fn init_holds_three_roll_calls_and_a_fourth_with_a_rank_that_connects_by_itself() {
     Layout::Mixed.ranks(3).run_bare(|rank| {
         let store = Arc::new(Counting(backstage()?.store(), 0.into(), 0.into()));
         let init = Init::new().store(store.clone());
         sum(&*init.clone().connect()?, 5)?;
-        assert_eq!(store.2.swap(0, Relaxed), if rank == 0 { 2 } else { 0 });
+        assert_eq!(store.2.swap(0, Relaxed), if rank == 0 { 3 } else { 0 });
         if rank == 1 {
             let job = init.join()?;
             let cpu =
@@ -89,7 +89,7 @@ fn init_holds_two_roll_calls_and_a_third_with_a_rank_that_connects_by_itself() {
         } else {
             sum(&*init.connect()?, 5)?;
         }
-        assert_eq!(store.2.load(Relaxed), if rank == 0 { 3 } else { 0 });
+        assert_eq!(store.2.load(Relaxed), if rank == 0 { 4 } else { 0 });
         Ok(())
     });
 }

@@ -268,7 +268,7 @@ fn a_rank_that_dies_while_it_waits_is_replaced() {
 }
 
 /// The CPU backend, in a process that dies before it has links: rank 0 once it has answered the
-/// backend's roll call, and any other rank before it.
+/// backend's roll calls, and any other rank before them.
 #[derive(Debug)]
 struct Dying;
 
@@ -283,6 +283,8 @@ impl Backend for Dying {
 
     fn connect(&self, request: &Connect) -> Result<Box<dyn Communicator>> {
         if request.rank == 0 {
+            let alone = (0_usize, 1_usize, Vec::<String>::new());
+            request.roll_call().run((), |all| Ok(vec![alone; all.len()]))?;
             request.roll_call().run((), |all| Ok(vec![false; all.len()]))?;
             sleep(Duration::from_millis(300));
         }
@@ -297,7 +299,7 @@ fn a_rank_that_dies_before_it_has_links_is_noticed() {
         let init = place(rank.parse().unwrap(), 2).backends(Backends::new(Arc::new(Dying)));
         return drop(init.connect_jobs(&job(&[]), at, SECRET));
     }
-    for (doomed, words) in [(1, ["rank 1 (", "died"]), (0, ["lost the store", "has ended"])] {
+    for (doomed, words) in [(1, ["rank 1 died", "formed"]), (0, ["lost the store", "has ended"])] {
         let at = address();
         let _process = Process::start(&format!("{at} {doomed}"), "");
         refused(join(&at, 1 - doomed, 2), PeerLost, &words);

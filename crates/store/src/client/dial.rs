@@ -16,7 +16,7 @@ const GREETING: Duration = Duration::from_secs(20);
 /// How long one address may hold up the others of the same name.
 const ONE_ADDRESS: Duration = Duration::from_secs(3);
 /// When to tell the user what a connect is waiting for.
-const WARN_AFTER: Duration = Duration::from_secs(30);
+const WARN_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) enum Failure {
     /// Nothing listens there, or not yet.
@@ -76,7 +76,7 @@ pub(super) fn first(
                 if !to_listen.pause() {
                     let message = format!(
                         "no store answered at {endpoint} within {listen_within:?} ({cause}); check the \
-                         address, and that the rank or launcher that hosts the store has started"
+                         address, any firewall, and that the rank or launcher that hosts the store has started"
                     );
                     return Err(Error::new(ErrorKind::Timeout, message));
                 }

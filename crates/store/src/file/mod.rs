@@ -13,6 +13,7 @@ use std::{fmt, mem};
 
 use dist_core::auth::random_id;
 use dist_core::fork::{Owner, lock};
+use dist_core::limits::check_file_size;
 use dist_core::{Error, ErrorKind, Result, Store};
 use dist_net::Deadline;
 
@@ -81,6 +82,7 @@ impl FileStore {
                 let header =
                     Header { id: std::array::from_fn(|i| id.as_bytes()[i]), generation: 0 };
                 file.set_permissions(Permissions::from_mode(0o600))
+                    .and_then(|()| check_file_size(Header::BYTES as u64))
                     .and_then(|()| file.set_len(0))
                     .and_then(|()| file.write_all_at(&header.encode(), 0))
                     .map_err(failed)?;
@@ -152,8 +154,8 @@ impl Transaction<'_> {
         }
         // Cutting first removes what a killed writer left of its record.
         let end = (Header::BYTES + self.contents.logged) as u64;
-        self.file
-            .set_len(end)
+        check_file_size(end + record.len() as u64)
+            .and_then(|()| self.file.set_len(end))
             .and_then(|()| self.file.write_all_at(&record, end))
             .map_err(|cause| io_failure(self.path, cause))?;
         self.contents.replay(&record).map_err(|_| damaged(self.path))

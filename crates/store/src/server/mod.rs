@@ -10,7 +10,7 @@ use std::{io, mem};
 
 use dist_core::auth::{Credentials, random_id};
 use dist_core::fork::Owner;
-use dist_core::{Error, ErrorKind, Result};
+use dist_core::{Error, ErrorKind, PortRange, Result};
 use dist_net::{Acceptor, Deadline, Keepalive, endpoint, is_loopback, means_loopback};
 use mio::Waker;
 
@@ -35,6 +35,8 @@ pub struct ServerOptions {
     pub capacity_bytes: usize,
     /// How soon a client behind a cut network counts as gone. Default: 30 s.
     pub keepalive: Duration,
+    /// Among which port 0 picks. Default: any.
+    pub port_range: Option<PortRange>,
 }
 
 impl ServerOptions {
@@ -45,6 +47,7 @@ impl ServerOptions {
             admit_remote_pytorch: false,
             capacity_bytes: limits::STORE_BYTES,
             keepalive: Keepalive::DEFAULT.within(),
+            port_range: None,
         }
     }
 }
@@ -74,8 +77,11 @@ impl TcpServer {
     /// A port that is taken is an [`ErrorKind::Unavailable`] error. Beyond loopback, the
     /// credentials must have a token or be [`insecure`](Credentials::insecure).
     pub fn bind(host: &str, port: u16, options: &ServerOptions) -> Result<Self> {
-        let listener =
-            dist_net::listen(host, port).map_err(|cause| cannot_listen(host, port, cause))?;
+        let listener = match port {
+            0 => dist_net::listen_in(host, options.port_range),
+            _ => dist_net::listen(host, port),
+        };
+        let listener = listener.map_err(|cause| cannot_listen(host, port, cause))?;
         let failed = |cause| Error::io("start the store's server", cause);
         let address = listener.local_addr().map_err(failed)?;
         options.credentials.check_listener(address.ip())?;
@@ -157,7 +163,7 @@ impl Drop for TcpServer {
 }
 
 fn cannot_listen(host: &str, port: u16, cause: io::Error) -> Error {
-    if cause.kind() == io::ErrorKind::AddrInUse {
+    if cause.kind() == io::ErrorKind::AddrInUse && port != 0 {
         let message = format!(
             "cannot host the store: port {port} is in use by another program or job; choose \
              another port"

@@ -8,12 +8,15 @@ mod elastic;
 mod etcd;
 mod gpus;
 mod launchers;
+mod limits;
 mod namespaces;
 mod nodes;
 mod one_node;
 mod output;
 mod secret;
+mod sites;
 mod status;
+mod torchrun_flags;
 mod two_jobs;
 
 use std::fs;

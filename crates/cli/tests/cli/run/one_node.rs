@@ -50,7 +50,7 @@ fn bad_usage_is_refused_by_name() {
     ] {
         run(&format!("distctl run {flags} true")).assert_fails(2, &[word]);
     }
-    run("PET_ROLE=trainer distctl run true").assert_fails(2, &["--role"]);
+    run("PET_LOGS_SPECS=mine distctl run true").assert_fails(2, &["--logs-specs"]);
     run("distctl run --nnodes 2 --node-rank 2 true").assert_fails(1, &["--node-rank", "0 to 1"]);
     run("distctl run --nnodes 2 --node-rank 1 true").assert_fails(1, &["--master-addr"]);
     run("distctl run --rdzv-conf protocol=https true").assert_fails(1, &["needs ca_cert"]);

@@ -15,6 +15,8 @@
 //! | `SESSION/answer/TICKET` | rank 0 | one rank's answer |
 //! | `SESSION/failure` | rank 0 | the error for everyone |
 
+mod leases;
+
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -90,6 +92,8 @@ pub struct RollCall<'a> {
     /// What errors call one that attends, and how many there are.
     words: [&'a str; 2],
     advice: Option<&'a str>,
+    on_absence: Option<&'a str>,
+    leases: Option<&'a dyn Store>,
     warn_after: Duration,
     has_warned: AtomicBool,
     started: Instant,
@@ -116,6 +120,8 @@ impl<'a> RollCall<'a> {
             until,
             words,
             advice,
+            on_absence: None,
+            leases: None,
             warn_after,
             has_warned,
             started,
@@ -139,6 +145,20 @@ impl<'a> RollCall<'a> {
     #[must_use]
     pub fn with_advice(self, advice: Option<&'a str>) -> Self {
         Self { advice, ..self }
+    }
+
+    /// A line to add to what is said of absent ranks.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_absence(self, line: Option<&'a str>) -> Self {
+        Self { on_absence: line, ..self }
+    }
+
+    /// Has each rank lease `SESSION/alive/RANK` in `leases`, so that a death fails all at once.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_leases(self, leases: Option<&'a dyn Store>) -> Self {
+        Self { leases, ..self }
     }
 
     /// Logs who is absent, once, if the wait lasts this long.
@@ -194,6 +214,7 @@ impl<'a> RollCall<'a> {
         let session = me.ticket.clone();
         let opening = Opening { session: session.clone(), size: self.size, leader: self.process() };
         let opening = encode(&opening)?;
+        self.lease(&session)?;
         self.store.set(OPEN, &opening)?;
         let decided = self.collect(me, &opening).and_then(|entries| {
             let cards =
@@ -227,20 +248,29 @@ impl<'a> RollCall<'a> {
         while let Some(key) = cards.awaited(|_| true) {
             while self.wait_briefly(key)?.is_none() {
                 self.hear_complaints(&me.ticket, opening)?;
-                if self.expired() || self.should_warn() {
+                if self.expired() || self.should_warn() || self.leases.is_some() {
                     break;
                 }
             }
             let is_last_look = self.expired();
             cards.read()?;
             self.warn_of(cards.missing.iter().map(|at| at + 1));
+            if !cards.missing.is_empty() && (is_last_look || self.leases.is_some()) {
+                self.check_on(&me.ticket, opening, &cards)?;
+            }
             if is_last_look && !cards.missing.is_empty() {
-                self.hear_complaints(&me.ticket, opening)?;
                 return Err(self.absentees(1, &cards));
             }
         }
-        self.hear_complaints(&me.ticket, opening)?;
+        self.check_on(&me.ticket, opening, &cards)?;
         [Ok(me)].into_iter().chain(cards.values.iter().map(|entry| decode(entry))).collect()
+    }
+
+    /// A rank that gives up says why before it leaves.
+    fn check_on(&self, session: &str, opening: &[u8], cards: &Gather<'_>) -> Result<()> {
+        let lost = self.find_lost(session, cards)?;
+        self.hear_complaints(session, opening)?;
+        lost.map_or(Ok(()), |process| Err(leases::lost(&process)))
     }
 
     fn hear_complaints(&self, session: &str, opening: &[u8]) -> Result<()> {
@@ -313,14 +343,13 @@ impl<'a> RollCall<'a> {
         if let Some(objection) = &objection {
             self.complain(&session, objection)?;
         }
-        let entry = encode(me)?;
-        let holder = self.store.compare_set(&card_key(&session, self.rank), b"", &entry)?;
-        if let Some(holder) = holder.filter(|holder| *holder != entry) {
-            let holder: Entry = decode(&holder)?;
-            self.complain(&session, objection.get_or_insert(self.claimed_twice(&holder.process)))?;
+        if let Some(error) = self.hand_in(me, &session)? {
+            self.complain(&session, objection.get_or_insert(error))?;
         }
         let key = answer_key(&session, me);
-        let mut current = Some(opening.to_vec());
+        // A rank 0 that was gone before this rank came may have been an earlier run's.
+        let had_leader = self.has_leader(&session)?;
+        let (mut current, mut has_lost_leader) = (Some(opening.to_vec()), false);
         loop {
             // What `current` shows happened before these reads, so they miss no last word.
             let answer = self.wait_briefly(&key);
@@ -337,10 +366,26 @@ impl<'a> RollCall<'a> {
             match (current, &objection) {
                 (Some(newer), _) if newer != opening => return Ok(None),
                 (None, Some(objection)) => return Err(objection.clone()),
+                _ if has_lost_leader => return Err(leases::lost(&leader)),
                 _ if self.expired() => return Err(self.give_up(&session, opening, objection)?),
                 _ => current = self.store.try_get(OPEN)?,
             }
+            has_lost_leader = had_leader && !self.has_leader(&session)?;
         }
+    }
+
+    /// Returns what is wrong, if another process has come as this rank.
+    fn hand_in(&self, me: &Entry, session: &str) -> Result<Option<Error>> {
+        if let Some(rival) = self.lease(session)? {
+            return Ok(Some(self.claimed_twice(&rival)));
+        }
+        let entry = encode(me)?;
+        let holder = self.store.compare_set(&card_key(session, self.rank), b"", &entry)?;
+        let Some(holder) = holder.filter(|holder| *holder != entry) else { return Ok(None) };
+        let Entry { process, .. } = decode(&holder)?;
+        Ok(Some(
+            self.leases.map_or_else(|| self.claimed_twice(&process), |_| leases::lost(&process)),
+        ))
     }
 
     fn give_up(&self, session: &str, opening: &[u8], objection: Option<Error>) -> Result<Error> {
@@ -399,10 +444,15 @@ impl<'a> RollCall<'a> {
             let (noun, waited) = (self.words[0], Span(self.warn_after));
             let absent = name_all(noun, absent.map(|rank| self.global(rank)));
             log::warn!(
-                "{noun} {} has waited {waited} for {absent} to join",
-                self.global(self.rank)
+                "{noun} {} has waited {waited} for {absent} to join{}",
+                self.global(self.rank),
+                self.absence_line()
             );
         }
+    }
+
+    fn absence_line(&self) -> String {
+        self.on_absence.map(|line| format!("\n  {line}")).unwrap_or_default()
     }
 
     fn expired(&self) -> bool {
@@ -427,7 +477,8 @@ impl<'a> RollCall<'a> {
 
     fn overdue(&self, verb: &str, absent: &[usize]) -> Error {
         let ranks = name_all(self.words[0], absent.iter().map(|&rank| self.global(rank)));
-        let message = format!("{ranks} did not {verb} within {:?}", self.timeout);
+        let message =
+            format!("{ranks} did not {verb} within {:?}{}", self.timeout, self.absence_line());
         Error::new(ErrorKind::Timeout, message).with_peer(self.global(absent[0]))
     }
 

@@ -1,0 +1,37 @@
+//! Noticing at once that a rank has died in a roll call, on a store that leases keys.
+
+use super::{Entry, Process, RollCall, decode, encode};
+use crate::membership::alive_key;
+use crate::store::Gather;
+use crate::{Error, ErrorKind, Result};
+
+fn key(session: &str, rank: usize) -> String {
+    format!("{session}/{}", alive_key(rank))
+}
+
+impl RollCall<'_> {
+    /// Returns the process that has this rank's lease already, if one has.
+    pub(super) fn lease(&self, session: &str) -> Result<Option<Process>> {
+        let Some(leases) = self.leases else { return Ok(None) };
+        let holder = leases.lease(&key(session, self.rank), &encode(&self.process())?)?;
+        holder.as_deref().map(decode).transpose()
+    }
+
+    pub(super) fn has_leader(&self, session: &str) -> Result<bool> {
+        self.leases.map_or(Ok(false), |leases| Ok(leases.try_get(&key(session, 0))?.is_some()))
+    }
+
+    /// A process that has handed in one of the `cards`, and has no lease any more.
+    pub(super) fn find_lost(&self, session: &str, cards: &Gather<'_>) -> Result<Option<Process>> {
+        let Some(leases) = self.leases else { return Ok(None) };
+        let came = (1..).zip(&cards.values).filter(|(_, card)| !card.is_empty());
+        let held = leases.multi_get(&Vec::from_iter(came.clone().map(|it| key(session, it.0))))?;
+        let lost = came.zip(held).find(|(_, lease)| lease.is_empty());
+        lost.map(|((_, card), _)| Ok(decode::<Entry>(card)?.process)).transpose()
+    }
+}
+
+pub(super) fn lost(process: &Process) -> Error {
+    let message = format!("{process} died or was cut off while it waited for the others");
+    Error::new(ErrorKind::PeerLost, message).with_peer(process.rank)
+}
