@@ -32,7 +32,7 @@ const LAYERS: &[(&str, &[&str])] = &[
 ];
 
 /// These put the others together, and may know any of them.
-const FRONT_DOORS: &[&str] = &["dist-runtime", "dist-cli"];
+const FRONT_DOORS: &[&str] = &["dist-runtime", "dist-cli", "dist-python"];
 
 fn workspace_of(folder: &str) -> Value {
     let mut cargo = Command::new(env!("CARGO"));
@@ -104,7 +104,8 @@ fn the_default_build_needs_no_system_library_and_no_candle() {
     // The stand-in is built as a dependency of the tests that load it.
     for (name, package) in packages(&metadata).filter(|(name, _)| *name != "dist-nccl-stand-in") {
         let is_left_out =
-            ["dist-etcd", "dist-mpi", "dist-mpi-plugin", "dist-candle"].contains(&name);
+            ["dist-etcd", "dist-mpi", "dist-mpi-plugin", "dist-candle", "dist-python"]
+                .contains(&name);
         assert_eq!(defaults.contains(&package["id"]), !is_left_out, "{name}");
     }
     assert!(!include_str!("../../Cargo.lock").contains("candle"));

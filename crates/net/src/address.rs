@@ -28,6 +28,16 @@ pub fn is_own(ip: IpAddr) -> bool {
     UdpSocket::bind((ip, 0)).is_ok()
 }
 
+/// The address at which others dialled this host or, if that is a service's or is translated, the
+/// one from which this host would reach it.
+pub fn untranslated(dialled: IpAddr) -> IpAddr {
+    let any = if dialled.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+    // This chooses a route, and sends nothing.
+    let route =
+        || UdpSocket::bind(any).and_then(|it| it.connect((dialled, 9)).and(it.local_addr()));
+    if is_own(dialled) { dialled } else { route().map_or(dialled, |own| own.ip()) }
+}
+
 /// Also true of IPv4's loopback as an IPv6 socket reports it.
 pub fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()

@@ -50,7 +50,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use acceptor::{Acceptor, Listener, UNPROVED_CONNECTIONS, UNPROVED_TIMEOUT, listen, listen_in};
-pub use address::{endpoint, is_loopback, is_own, means_loopback, resolve};
+pub use address::{endpoint, is_loopback, is_own, means_loopback, resolve, untranslated};
 pub use deadline::Deadline;
 pub use descriptors::{make_room_for_descriptors, pass_on_given_limit};
 pub use dialer::Dialer;

@@ -3,7 +3,7 @@
 mod case;
 mod pattern;
 
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use case::{Case, Operation};
@@ -99,10 +99,10 @@ fn start_ranks(ranks: usize) -> Outcome {
     // With more ranks than cores, the scheduler balances them better than a fixed plan.
     let fits = std::thread::available_parallelism().is_ok_and(|cores| ranks <= cores.get());
     let placements = dist_affinity::plan_here(&vec![None; if fits { ranks } else { 0 }]);
-    let program = std::env::current_exe()?;
+    let program = crate::Again::find()?;
     let outcome = launch.run(|rank| {
-        let mut command = Command::new(&program);
-        command.args(std::env::args_os().skip(1)).arg("--started");
+        let mut command = program.command();
+        command.args(crate::arguments()).arg("--started");
         placements.get(rank).inspect(|placement| placement.apply_to_command(&mut command));
         command
     })?;

@@ -4,7 +4,7 @@
 //! its ranks what the driver does to a process.
 
 use std::io::read_to_string;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
 use dist_affinity::PciId;
@@ -35,7 +35,7 @@ pub(crate) fn print_list() -> Outcome {
 /// The address of each visible GPU that has one, by ordinal. With none it is `Unavailable`.
 pub(super) fn list(timeout: Duration) -> Result<Vec<Option<PciId>>> {
     let failed = |cause| Error::io("ask the GPU driver", cause);
-    let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+    let mut command = crate::Again::find().map_err(failed)?.command();
     command.arg(SUBCOMMAND).stdin(Stdio::null()).stdout(Stdio::piped());
     let mut child = ProcessTree::spawn(&mut command)?;
     let status = child.wait_for_exit(timeout)?.ok_or_else(|| {

@@ -94,7 +94,9 @@ impl<'a> Report<'a> {
         };
         let rank = |process: &Process, state: &str, more: Value| {
             let mut all = json!({"rank": process.rank, "host": process.host, "pid": process.pid, "state": state});
-            all.as_object_mut().zip(more.as_object()).map(|(all, more)| all.extend(more.clone()));
+            if let Some((all, more)) = all.as_object_mut().zip(more.as_object()) {
+                all.extend(more.clone());
+            }
             (process.rank, all)
         };
         let answers = self.survey.statuses.values().map(|status| {

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Debug;
-use std::panic::Location;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +10,7 @@ use std::time::Duration;
 
 use super::clock::{Clock, Moment, ticks};
 use super::record::{FormingRecord, VERSION};
-use super::{Finding, FlightRecord, Recorder, Status};
+use super::{Finding, FlightRecord, Recorder, Site, Status};
 use crate::backend::FailureWatch;
 use crate::fork::Owner;
 use crate::weak_list::WeakList;
@@ -42,7 +41,7 @@ pub(crate) struct Forming {
     operation: &'static str,
     name: String,
     members: Arc<[usize]>,
-    site: &'static Location<'static>,
+    site: Site,
     start: u64,
 }
 
@@ -113,14 +112,14 @@ impl Logbook {
     }
 
     /// Shows the call for as long as the result lives.
-    #[track_caller]
     pub(crate) fn begin_forming(
         &self,
         operation: &'static str,
         name: &str,
         members: Arc<[usize]>,
+        site: Site,
     ) -> Arc<Forming> {
-        let (name, site) = (name.to_owned(), Location::caller());
+        let name = name.to_owned();
         let forming = Arc::new(Forming { operation, name, members, site, start: ticks() });
         self.forming.add(&forming);
         forming

@@ -6,6 +6,7 @@ mod logbook;
 mod record;
 mod recorder;
 mod ring;
+mod site;
 mod status;
 mod trace;
 mod verdict;
@@ -18,6 +19,8 @@ pub(crate) use recorder::Recorder;
 #[doc(hidden)]
 pub use recorder::Waiting;
 pub(crate) use ring::Origin;
+#[doc(hidden)]
+pub use site::Site;
 #[doc(hidden)]
 pub use status::{Activity, Ranks, Span, Status};
 pub use trace::write_trace;

@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::panic::Location;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
+use super::Site;
 use super::clock::{Clock, ticks};
 use super::record::{CallRecord, State};
 use crate::backend::{Op, Signature};
@@ -26,7 +26,7 @@ const STATES: [State; 4] = [State::Started, State::Done, State::Failed, State::R
 /// How a call was made.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
-    pub(crate) site: &'static Location<'static>,
+    pub(crate) site: Site,
     /// Whether the program goes on meanwhile, unless it waits for the call.
     pub(crate) in_background: bool,
     /// Whether it has no deadline.
@@ -38,7 +38,7 @@ pub(crate) struct Origin {
 #[repr(align(64))]
 struct Entry {
     signature: [AtomicU64; 3],
-    site: AtomicPtr<Location<'static>>,
+    site: AtomicPtr<()>,
     progress: AtomicU64,
     start: AtomicU64,
     end: AtomicU64,
@@ -49,7 +49,7 @@ struct Entry {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Noted {
     pub(super) signature: Signature,
-    pub(super) site: &'static Location<'static>,
+    pub(super) site: Site,
     progress: u64,
     pub(super) start: u64,
     end: u64,
@@ -59,8 +59,8 @@ pub(super) struct Noted {
 impl Entry {
     fn read(&self) -> Option<Noted> {
         let signature = Signature::from_words(self.signature.each_ref().map(|it| it.load(Relaxed)));
-        // SAFETY: the pointer is null, or was made from a `&'static Location`.
-        let site = unsafe { self.site.load(Relaxed).as_ref()? };
+        // SAFETY: the pointer is null, or was made from a `Site`.
+        let site = unsafe { Site::from_ptr(self.site.load(Acquire))? };
         let [progress, start, end] =
             [&self.progress, &self.start, &self.end].map(|it| it.load(Relaxed));
         let is_awaited = self.is_awaited.load(Relaxed);
@@ -161,7 +161,7 @@ impl Ring {
 
     /// Notes a send that took no time.
     #[inline(always)]
-    pub(crate) fn note_sent(&self, op: &Op<'_>, site: &'static Location<'static>) {
+    pub(crate) fn note_sent(&self, op: &Op<'_>, site: Site) {
         let origin = Origin { site, in_background: false, is_endless: false };
         self.note(std::slice::from_ref(op), 0, origin, State::Done);
     }
@@ -184,7 +184,7 @@ impl Ring {
             for (cell, word) in entry.signature.iter().zip(signature.to_words()) {
                 cell.store(word, Relaxed);
             }
-            entry.site.store(std::ptr::from_ref(origin.site).cast_mut(), Relaxed);
+            entry.site.store(origin.site.as_ptr(), Release);
             entry.start.store(now, Relaxed);
             entry.is_awaited.store(false, Relaxed);
             let progress = (first + offset) << INDEX_SHIFT | flag(ON_DEVICE, on_device) | flags;

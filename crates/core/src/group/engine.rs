@@ -11,11 +11,11 @@ use super::in_place::rank_by_rank;
 use super::lanes::Lanes;
 use super::regroup::Lineage;
 use super::rows::{Transposition, has_rows, row_by_row};
-use super::sequence::{Inside, Refusals, Refused, Sequence, Site};
+use super::sequence::{Inside, Refusals, Refused, Sequence};
 use super::validate::{self, refusal};
 use super::world::World;
 use crate::backend::{Backend, Communicator, Context, Op, SharedMemory};
-use crate::flight::{Origin, Recorder};
+use crate::flight::{Origin, Recorder, Site};
 use crate::fork::Owner;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
 

@@ -145,7 +145,7 @@ impl Founding<'_> {
             world,
         });
         engine.world.engines.add(&engine);
-        Ok(Group { engine, timeout, in_background: false })
+        Ok(Group { engine, timeout, in_background: false, site: None })
     }
 
     fn connect_device(

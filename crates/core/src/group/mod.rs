@@ -31,7 +31,6 @@ mod work;
 mod world;
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -45,8 +44,8 @@ pub use watch::Watch;
 pub use work::{Work, wait_any};
 
 use crate::backend::{Background, Op};
-use crate::flight::{FlightRecord, Waiting};
-use crate::{Call, Error, ErrorKind, GroupOptions, Result};
+use crate::flight::{FlightRecord, Site, Waiting};
+use crate::{Call, Error, ErrorKind, GroupOptions, OpKind, Result};
 
 /// One rank's handle on a set of ranks that communicate.
 ///
@@ -63,6 +62,7 @@ pub struct Group {
     engine: Arc<Engine>,
     timeout: Duration,
     in_background: bool,
+    site: Option<Site>,
 }
 
 /// What a rank has done in a group. A straggler is the rank that has waited least.
@@ -133,7 +133,12 @@ impl Group {
     /// they have no deadline, and still notice a dead peer.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { engine: Arc::clone(&self.engine), timeout, in_background: self.in_background }
+        Self {
+            engine: Arc::clone(&self.engine),
+            timeout,
+            in_background: self.in_background,
+            site: self.site,
+        }
     }
 
     /// A handle for a thread of the library's. The rank counts as waiting in its calls only while
@@ -143,6 +148,24 @@ impl Group {
     pub fn in_background(mut self) -> Self {
         self.in_background = true;
         self
+    }
+
+    /// For a binding: a handle whose calls are recorded as made at `site`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn at(&self, site: Site) -> Self {
+        let mut handle = self.clone();
+        handle.site = Some(site);
+        handle
+    }
+
+    /// For a binding that finds a call's arguments wrong: ranks which do make it find out.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn refuse(&self, kind: OpKind, why: Error) -> Error {
+        let op = Op { kind, ..Call::barrier().0 };
+        let refuse = |()| self.engine.refuse(&[op], kind, self.site(), why);
+        self.engine.owner.check().map_or_else(|inherited| inherited, refuse)
     }
 
     /// Shows that the program waits for this group's calls [in the background](Self::in_background).
@@ -177,11 +200,11 @@ impl Group {
     #[track_caller]
     #[allow(unsafe_code)]
     unsafe fn run_ops(&self, ops: &[Op<'_>]) -> Result<()> {
-        self.engine.check(ops, Location::caller())?;
+        self.engine.check(ops, self.site())?;
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match ops {
-                [op] if self.engine.try_send(op, Location::caller()) => Ok(()),
+                [op] if self.engine.try_send(op, self.site()) => Ok(()),
                 [op] => self.engine.run_one(op, self.caller()),
                 _ => self.engine.run_batch(ops, self.caller()),
             }
@@ -246,14 +269,16 @@ impl Group {
         self.engine.world.logbook.record()
     }
 
+    #[inline(always)]
+    #[track_caller]
+    fn site(&self) -> Site {
+        self.site.unwrap_or(Site::caller())
+    }
+
     #[inline]
     #[track_caller]
     fn caller(&self) -> Caller {
-        Caller {
-            timeout: self.timeout,
-            site: Location::caller(),
-            in_background: self.in_background,
-        }
+        Caller { timeout: self.timeout, site: self.site(), in_background: self.in_background }
     }
 }
 

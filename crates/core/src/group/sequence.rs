@@ -5,20 +5,18 @@
 //! collective a rank runs a [marker](Op::refusal), which matches only if all ranks were refused.
 #![allow(unsafe_code)]
 
-use std::panic::Location;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use crate::OpKind;
 use crate::backend::Op;
-
-pub(super) type Site = &'static Location<'static>;
+use crate::flight::Site;
 
 /// The collectives on one kind of memory.
 #[derive(Default)]
 pub(super) struct Sequence {
     /// The call site of the thread that is making one.
-    inside: AtomicPtr<Location<'static>>,
+    inside: AtomicPtr<()>,
     begun: AtomicU64,
 }
 
@@ -28,11 +26,10 @@ impl Sequence {
     /// Keeps other threads out, or returns the call site of the one that is in.
     #[inline]
     pub(super) fn enter(&self, site: Site) -> Result<Inside<'_>, Site> {
-        let (nobody, site) = (std::ptr::null_mut(), std::ptr::from_ref(site).cast_mut());
-        match self.inside.compare_exchange(nobody, site, Acquire, Relaxed) {
+        match self.inside.compare_exchange(std::ptr::null_mut(), site.as_ptr(), AcqRel, Acquire) {
             Ok(_) => Ok(Inside(self)),
             // SAFETY: it is not null, so it was made from a `Site` above.
-            Err(other) => Err(unsafe { &*other }),
+            Err(other) => Err(unsafe { Site::from_ptr(other) }.unwrap_or(site)),
         }
     }
 

@@ -40,7 +40,12 @@ impl Group {
     pub(super) fn show_forming(&self, operation: &'static str) -> Option<impl Sized> {
         let Engine { owner, world, recorder, .. } = &*self.engine;
         owner.check().ok()?;
-        Some(world.logbook.begin_forming(operation, self.name(), recorder.members.clone()))
+        Some(world.logbook.begin_forming(
+            operation,
+            self.name(),
+            recorder.members.clone(),
+            self.site(),
+        ))
     }
 
     /// Ends this group and those within it, and returns the first cause.

@@ -76,8 +76,12 @@ impl Group {
             parent_failure: FailureWatch::default(),
             early_exit: FailureWatch::default(),
         };
-        let _shown =
-            self.engine.world.logbook.begin_forming("subgroup", name, founding.members.clone());
+        let _shown = self.engine.world.logbook.begin_forming(
+            "subgroup",
+            name,
+            founding.members.clone(),
+            self.site(),
+        );
         let group = hash(&(key, count)).and_then(|id| self.form(founding, ranks, key, id));
         lock(&self.engine.calls.children).insert(key as u64, (count + 1, false));
         group.inspect_err(|error| self.engine.world.logbook.report(None, error))

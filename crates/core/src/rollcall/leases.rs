@@ -5,6 +5,17 @@ use crate::membership::alive_key;
 use crate::store::Gather;
 use crate::{Error, ErrorKind, Result};
 
+/// What another rank knows of rank 0.
+pub(super) enum Leader {
+    Unseen,
+    InRound(Option<Vec<u8>>),
+    AtWork,
+}
+
+pub(super) fn rounds_key(session: &str) -> String {
+    format!("{session}/rounds")
+}
+
 fn key(session: &str, rank: usize) -> String {
     format!("{session}/{}", alive_key(rank))
 }
@@ -17,8 +28,25 @@ impl RollCall<'_> {
         holder.as_deref().map(decode).transpose()
     }
 
-    pub(super) fn has_leader(&self, session: &str) -> Result<bool> {
-        self.leases.map_or(Ok(false), |leases| Ok(leases.try_get(&key(session, 0))?.is_some()))
+    /// For rank 0, between its waits.
+    pub(super) fn count_round(&self, session: &str) -> Result<()> {
+        self.leases.map_or(Ok(()), |_| self.store.add(&rounds_key(session), 1).map(drop))
+    }
+
+    /// Whether rank 0 has been seen at work, and has no lease any more. A lease alone proves
+    /// nothing, since that of an earlier run's rank 0 can outlast it.
+    pub(super) fn has_lost_leader(&self, session: &str, seen: &mut Leader) -> Result<bool> {
+        let Some(leases) = self.leases else { return Ok(false) };
+        match seen {
+            Leader::AtWork => return Ok(leases.try_get(&key(session, 0))?.is_none()),
+            Leader::Unseen => *seen = Leader::InRound(self.store.try_get(&rounds_key(session))?),
+            Leader::InRound(round) => {
+                if *round != self.store.try_get(&rounds_key(session))? {
+                    *seen = Leader::AtWork;
+                }
+            }
+        }
+        Ok(false)
     }
 
     /// A process that has handed in one of the `cards`, and has no lease any more.

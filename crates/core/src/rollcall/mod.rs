@@ -11,6 +11,7 @@
 //! | `early/RANK` | a rank that finds no session | a mark; it shows who came if rank 0 never does |
 //! | `early/absent`, `SESSION/absent` | the first to time out | who that is, and below it the error |
 //! | `SESSION/card/RANK` | each other rank | its card |
+//! | `SESSION/rounds` | rank 0, if ranks have leases | how often it has looked |
 //! | `SESSION/complaint` | any rank | why the session cannot succeed |
 //! | `SESSION/answer/TICKET` | rank 0 | one rank's answer |
 //! | `SESSION/failure` | rank 0 | the error for everyone |
@@ -230,6 +231,7 @@ impl<'a> RollCall<'a> {
             let _ = self.announce_failure(&session, &opening, error);
         })?;
         let mut changes = vec![(OPEN.to_owned(), None)];
+        changes.extend(self.leases.map(|_| (leases::rounds_key(&session), None)));
         for (rank, (entry, answer)) in entries.iter().zip(&answers).enumerate().skip(1) {
             changes.push((card_key(&session, rank), None));
             changes.push((answer_key(&session, entry), Some(encode(answer)?)));
@@ -257,6 +259,7 @@ impl<'a> RollCall<'a> {
             self.warn_of(cards.missing.iter().map(|at| at + 1));
             if !cards.missing.is_empty() && (is_last_look || self.leases.is_some()) {
                 self.check_on(&me.ticket, opening, &cards)?;
+                self.count_round(&me.ticket)?;
             }
             if is_last_look && !cards.missing.is_empty() {
                 return Err(self.absentees(1, &cards));
@@ -347,8 +350,7 @@ impl<'a> RollCall<'a> {
             self.complain(&session, objection.get_or_insert(error))?;
         }
         let key = answer_key(&session, me);
-        // A rank 0 that was gone before this rank came may have been an earlier run's.
-        let had_leader = self.has_leader(&session)?;
+        let mut seen = leases::Leader::Unseen;
         let (mut current, mut has_lost_leader) = (Some(opening.to_vec()), false);
         loop {
             // What `current` shows happened before these reads, so they miss no last word.
@@ -370,7 +372,7 @@ impl<'a> RollCall<'a> {
                 _ if self.expired() => return Err(self.give_up(&session, opening, objection)?),
                 _ => current = self.store.try_get(OPEN)?,
             }
-            has_lost_leader = had_leader && !self.has_leader(&session)?;
+            has_lost_leader = self.has_lost_leader(&session, &mut seen)?;
         }
     }
 

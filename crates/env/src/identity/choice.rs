@@ -2,7 +2,7 @@
 
 use dist_core::{Error, Result};
 
-use super::{Identity, Launcher, launchers, shell, slurm};
+use super::{Identity, Launcher, launchers, slurm};
 use crate::{Environment, config_error};
 
 impl Launcher {
@@ -30,7 +30,6 @@ impl Launcher {
             Self::Mvapich => launchers::mvapich(env),
             Self::Jsrun => launchers::jsrun(env),
             Self::Flux => launchers::flux(env),
-            Self::Pals | Self::Pmi if shell::is_interactive(env) => Ok(None),
             Self::Pals => launchers::pals(env),
             Self::Pmi => launchers::pmi(env),
         }
@@ -104,7 +103,7 @@ pub(super) fn refuse_leftovers(env: &Environment) -> Result<()> {
         ("_CONDOR_NPROCS", Some(1)),
     ];
     let tasks = tasks.map(|(name, harmless)| (name, harmless, "RANK and WORLD_SIZE"));
-    if env.get("WORLD_SIZE") == Some("1") || shell::is_interactive(env) {
+    if env.get("WORLD_SIZE") == Some("1") {
         return Ok(());
     }
     for (name, harmless, missing) in signs.into_iter().chain(tasks) {

@@ -155,7 +155,7 @@ pub(super) fn pals(env: &Environment) -> Result<Option<Identity>> {
     let size = size.ok_or_else(|| {
         config_error(format!(
             "PALS_RANKID={rank} is set, but PALS does not tell the number of ranks; export it as \
-             WORLD_SIZE before mpiexec. To run alone, set DIST_LAUNCHER=none"
+             WORLD_SIZE before mpiexec, or give distctl run --nnodes. To run alone, set DIST_LAUNCHER=none"
         ))
     })?;
     let names = ["PALS_RANKID", size, "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_NODEID", ""];

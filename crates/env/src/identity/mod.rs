@@ -119,6 +119,8 @@ impl Identity {
         rank: Option<usize>,
         world_size: Option<usize>,
     ) -> Result<Self> {
+        let at_prompt = shell::without_step(env);
+        let env = at_prompt.as_ref().unwrap_or(env);
         let choice = settings.get("launcher").unwrap_or("auto");
         let mut me = match (rank, world_size) {
             (Some(rank), Some(world_size)) => Self::explicit(rank, world_size)?,

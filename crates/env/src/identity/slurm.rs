@@ -3,7 +3,7 @@
 use dist_core::{Error, Result};
 
 use super::launchers::{check_index, read_numbers};
-use super::{Identity, Launcher, derived_port, half_an_environment, shell};
+use super::{Identity, Launcher, derived_port, half_an_environment};
 use crate::{Environment, config_error, expand_hostlist};
 
 /// Ids from here up belong to the batch script, salloc's shell and other steps of one process.
@@ -15,8 +15,7 @@ pub(super) fn step(env: &Environment) -> Result<Option<Identity>> {
     let step_name = first_set(&["SLURM_STEP_ID", "SLURM_STEPID"]);
     let special = env.get(step_name).is_some_and(|id| id.starts_with('-'));
     let step = if special { None } else { env.number(step_name)? };
-    let Some(step) = step.filter(|&step| step < FIRST_SPECIAL_STEP && !shell::is_interactive(env))
-    else {
+    let Some(step) = step.filter(|&step| step < FIRST_SPECIAL_STEP) else {
         return Ok(None);
     };
     if !env.has("SLURM_PROCID") {

@@ -87,20 +87,26 @@ impl Joining {
             return Ok(store);
         }
         let own = connect(LOOPBACK)?;
-        if let Some(store) = &store {
+        if let Some(store) = store {
             let mark = format!("launch/mark/{}", random_id()?);
             own.set(&mark, b"")?;
             if store.try_get(&mark)?.is_none() && self.position.hosts.is_none() {
                 *server = None;
             }
-        // A translated address often does not lead back from the node behind it.
-        } else if super::inbox::has_arrivals(&own)?
-            || (self.position.hosts, self.position.least) == (Some(true), 1)
-        {
-            self.position.master.host = LOOPBACK.into();
-            return Ok(Some(own));
+            return Ok(Some(store));
         }
-        Ok(store)
+        // A translated address often does not lead back from the node behind it.
+        let translated = dist_net::resolve(host, port).ok().and_then(|it| Some(it.first()?.ip()));
+        let needs_nobody = (self.position.hosts, self.position.least) == (Some(true), 1);
+        if !(needs_nobody && translated.is_some() || super::inbox::has_arrivals(&own)?) {
+            return Ok(None);
+        }
+        if needs_nobody {
+            log::warn!("{host}:{port} does not lead back to this node, so others may not reach it");
+        }
+        let outward = translated.map(dist_net::untranslated).filter(|&ip| dist_net::is_own(ip));
+        self.position.master.host = outward.map_or(LOOPBACK.into(), |ip| ip.to_string());
+        Ok(Some(own))
     }
 
     fn unanswered(&self) -> String {

@@ -1,6 +1,6 @@
 //! The address to advertise, where no route to a store shows it.
 
-use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, ToSocketAddrs};
 
 use dist_core::{Error, Result};
 use if_addrs::Interface;
@@ -20,18 +20,14 @@ pub(super) fn outward() -> Result<Vec<IpAddr>> {
     Ok(interfaces()?.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()).collect())
 }
 
-/// The address at which others dialled this host or, if that is a service's or is translated, the
-/// one from which this host would reach it.
-pub(super) fn untranslated(dialled: IpAddr) -> IpAddr {
-    let any = if dialled.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
-    // This chooses a route, and sends nothing.
-    let route =
-        || UdpSocket::bind(any).and_then(|it| it.connect((dialled, 9)).and(it.local_addr()));
-    if dist_net::is_own(dialled) { dialled } else { route().map_or(dialled, |own| own.ip()) }
-}
-
 fn resolve(host: &str) -> Vec<IpAddr> {
     (host, 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip()).collect()
+}
+
+/// The address from which this host reaches `other`, unless that is loopback.
+pub(super) fn towards(other: &str) -> Option<IpAddr> {
+    let mut own = resolve(other).into_iter().map(dist_net::untranslated);
+    own.find(|&ip| !ip.is_loopback() && dist_net::is_own(ip))
 }
 
 fn list(interfaces: &[Interface]) -> String {

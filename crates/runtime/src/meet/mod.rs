@@ -165,10 +165,12 @@ pub(crate) fn join(
     options.flight_dir = settings.get("flight_dir").map(Into::into);
     options.flight_calls = settings.get("flight_calls").and_then(|calls| calls.parse().ok());
     options.params = settings.params();
-    options.address = match meeting.chosen_address.or(place.address.map(address::untranslated)) {
+    options.address = match meeting.chosen_address.or(place.address.map(dist_net::untranslated)) {
         Some(address) => address,
         None if place.one_network => Ipv4Addr::LOCALHOST.into(),
-        None => address::of_this_host(&meeting.host)?,
+        None => address::of_this_host(&meeting.host).or_else(|unknown| {
+            me.master_addr.as_deref().and_then(address::towards).ok_or(unknown)
+        })?,
     };
     let loopback_only = dist_net::is_loopback(options.address);
     check_secret(loopback_only)?;

@@ -52,10 +52,11 @@ fn the_shell_of_srun_pty_is_like_any_other() {
              code=$?; cat typed; exit $code"
         )
     };
-    let Some([alone, launched, step, direct]) = under_slurm([
+    let Some([alone, launched, step, nested, direct]) = under_slurm([
         &in_terminal("--mpi=pmi2 bash --norc", "all_reduce"),
         &in_terminal("bash --norc", "distctl run -n 2 all_reduce"),
         &in_terminal("bash --norc", "srun --overlap -n 3 all_reduce </dev/null"),
+        &in_terminal("--mpi=pmi2 bash --norc", "PMI_RANK=1 distctl env --json"),
         &in_terminal("sh -c 'all_reduce >>ranks; cp ranks typed; exit'", ":"),
     ]) else {
         skip!("Slurm is not installed, or this is not root");
@@ -63,6 +64,7 @@ fn the_shell_of_srun_pty_is_like_any_other() {
     alone.assert_summed(&[0]);
     launched.assert_summed(&[0; 2]);
     step.assert_summed(&[0; 3]);
+    assert!(nested.out.contains(r#""launcher":"pmi""#), "{nested:?}");
     assert!(direct.out.contains("/4: sum 10"), "{direct:?}");
 }
 
