@@ -5,9 +5,9 @@ use std::ffi::{CStr, c_char};
 
 use dist_runtime::backend::RawBuf;
 use dist_runtime::{Buf, BufMut, DType, Error, Result};
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
+use pyo3::{ffi, intern};
 
 use crate::{dlpack, invalid};
 
@@ -101,10 +101,9 @@ fn number_of(format: &[u8]) -> Number {
 }
 
 /// Keeps the memory alive.
-#[expect(dead_code)]
 enum Owner {
     Object(Py<PyAny>),
-    Copy(Vec<u64>),
+    Copy(#[expect(dead_code)] Vec<u64>),
     None,
 }
 
@@ -113,7 +112,7 @@ pub(crate) struct Array {
     raw: RawBuf,
     /// How many elements of `raw` make one of the user's.
     pub(crate) parts: usize,
-    _owner: Owner,
+    owner: Owner,
 }
 
 impl Array {
@@ -158,8 +157,8 @@ impl Array {
             }
             _ => {
                 let raw = RawBuf::host(view.start, view.bytes / dtype.size(), dtype);
-                let (parts, _owner) = (view.width / dtype.size(), Owner::Object(owner.unbind()));
-                return Ok(Self { raw, parts, _owner });
+                let (parts, owner) = (view.width / dtype.size(), Owner::Object(owner.unbind()));
+                return Ok(Self { raw, parts, owner });
             }
         };
         Err(unfit(problem))
@@ -167,7 +166,17 @@ impl Array {
 
     pub(crate) fn empty(dtype: DType, parts: usize) -> Self {
         let raw = RawBuf::host(std::ptr::dangling_mut::<u64>().cast(), 0, dtype);
-        Self { raw, parts, _owner: Owner::None }
+        Self { raw, parts, owner: Owner::None }
+    }
+
+    /// For a call that outlasts its caller, who may give a tensor other memory meanwhile.
+    pub(crate) fn hold_storage(&mut self, py: Python<'_>) {
+        if let Owner::Object(object) = &mut self.owner
+            && !object.bind(py).is_instance_of::<PyMemoryView>()
+            && let Ok(storage) = object.call_method0(py, intern!(py, "untyped_storage"))
+        {
+            *object = storage;
+        }
     }
 
     pub(crate) fn dtype(&self) -> DType {
@@ -201,7 +210,7 @@ impl Array {
         let raw = RawBuf::host(copy.as_mut_ptr().cast(), self.raw.count, self.dtype());
         // SAFETY: the copy is new, and at least as long.
         unsafe { raw.ptr.copy_from_nonoverlapping(self.raw.ptr, raw.bytes()) };
-        Self { raw, parts: self.parts, _owner: Owner::Copy(copy) }
+        Self { raw, parts: self.parts, owner: Owner::Copy(copy) }
     }
 
     pub(crate) fn read(&self) -> Buf<'_> {

@@ -107,12 +107,16 @@ impl Group {
         make: impl for<'a> FnOnce(&'a mut Arguments) -> Call<'a> + Send,
     ) -> PyResult<Returned> {
         let (group, shared) = (self.handle(py)?, &*self.shared);
-        let arguments = arguments.map_err(|why| {
+        let mut arguments = arguments.map_err(|why| {
             raise(py.detach(|| {
                 let _turn = lock(&shared.starting);
                 group.refuse(kind, why)
             }))
         })?;
+        if is_async {
+            arguments.input.hold_storage(py);
+            arguments.output.hold_storage(py);
+        }
         let occupies = kind.is_collective() && !is_async && group.size() > 1;
         if occupies && shared.is_occupied.swap(true, Relaxed) {
             return Err(raise(group.fail(two_threads(group.global_rank()))));

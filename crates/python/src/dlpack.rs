@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyString};
 use pyo3::{ffi, intern};
 
 use crate::array::{Number, View};
@@ -13,6 +13,8 @@ use crate::array::{Number, View};
 const CPU: i32 = 1;
 /// Pinned by CUDA or ROCm, and still ordinary memory.
 const PINNED: [i32; 2] = [3, 11];
+
+const LARGEST_OFFSET: usize = 1 << 40;
 
 /// `DLTensor`
 #[repr(C)]
@@ -91,13 +93,22 @@ pub(crate) fn view(object: &Bound<'_, PyAny>) -> PyResult<Option<View>> {
         is_contiguous,
         is_writable: true,
     };
-    // PyTorch can conjugate or negate lazily, so that the memory holds other values.
-    for flag in [intern!(py, "is_conj"), intern!(py, "is_neg")] {
-        if let Some(is_set) = object.getattr_opt(flag)?
-            && is_set.call0()?.is_truthy()?
-        {
-            return Err(PyBufferError::new_err("call .resolve_conj().resolve_neg() on it first"));
-        }
+    // In a view of a storage that has been freed, as FSDP's are, that address is only an offset.
+    if view.start.addr() < LARGEST_OFFSET
+        && view.bytes > 0
+        && let Some(storage) = object.getattr_opt(intern!(py, "untyped_storage"))?
+        && !storage.call0()?.call_method0(intern!(py, "nbytes"))?.is_truthy()?
+    {
+        return Err(PyBufferError::new_err("its storage has been freed"));
+    }
+    // PyTorch conjugates lazily. The imaginary part of that is negated lazily, and has gaps unless
+    // it is one number.
+    let flag = if number == Number::Complex { "is_conj" } else { "is_neg" };
+    if (number == Number::Complex || number == Number::Float && view.bytes == width)
+        && let Some(is_set) = object.getattr_opt(PyString::intern(py, flag))?
+        && is_set.call0()?.is_truthy()?
+    {
+        return Err(PyBufferError::new_err("call .resolve_conj().resolve_neg() on it first"));
     }
     Ok(Some(view))
 }

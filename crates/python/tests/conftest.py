@@ -8,7 +8,12 @@ from pathlib import Path
 
 import pytest
 
-os.environ |= {"OMP_NUM_THREADS": "1", "DIST_TIMEOUT": "120", "DIST_TOKEN": "tests", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "DIST_TIMEOUT": "120",
+    "DIST_TOKEN": "tests",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
 
 
 @pytest.fixture
@@ -28,7 +33,9 @@ def ranks(port):
     """Runs `body(rank)` on each rank, and requires these exit codes, by default all 0."""
 
     def be_rank(body, rank, size):
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+        )
         body(rank)
 
     def run(size, body, codes=None):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 import time
 from datetime import timedelta
 
@@ -20,7 +21,7 @@ def of(rank, *shape, dtype=torch.float32):
 
 def everything(rank, group, make, async_op):
     """The outputs of one call of each kind, on tensors from `make`."""
-    outputs, options = [], dict(group=group, async_op=async_op)
+    outputs, options = [], {"group": group, "async_op": async_op}
 
     def run(call, output, *arguments, **more):
         work = call(output, *arguments, **options, **more)
@@ -93,6 +94,11 @@ def test_bools_expanded_tensors_skipped_waits_and_refusals(ranks):
             dist.all_reduce(tensor, async_op=True)
         dist.barrier()
         assert [tensor.unique().tolist() for tensor in (expanded, leaf, inferred)] == [[3], [2], [2]]
+        dist.all_reduce(expanded, async_op=True)
+        dist.all_reduce(expanded)
+        with torch.autocast("cpu"):
+            dist.reduce_scatter(half := torch.zeros(1).half(), [torch.ones(1).half()] * 2)
+        assert expanded.unique() == 12 and half == 2
         parts = [torch.zeros(1), torch.zeros(2)]
         dist.all_gather(parts, torch.ones(rank + 1))
         with dist._coalescing_manager():
@@ -117,6 +123,9 @@ def test_a_callback_of_a_future_may_wait_for_another(ranks):
             return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
 
         assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait() == 4
+        time.sleep(0.2 * rank)
+        first, later = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+        assert first.then(lambda it: it.value()[0] + later.wait()[0]).wait() == 4
 
     ranks(2, body)
 
@@ -128,6 +137,15 @@ def test_our_groups_beside_a_default_group_of_another_backend(ranks):
         if rank != 1:
             dist.all_reduce(total, group=ours)
         assert total == [4, 2, 4][rank]
+        if rank == 2:
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.broadcast(total, 0, ours)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(dist_rs.Error, match="(?s)interrupted.*rank 1 is global rank 2$") as caught:
+                dist.recv(total, 2, ours)
+            assert caught.value.peer == 2
         dist.barrier()
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -162,7 +180,8 @@ def test_a_mismatch_an_absence_and_a_death_name_the_global_rank(ranks):
 def test_a_script_that_imports_nothing_of_ours_runs_and_restarts(launcher, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
-        """import os, torch, torch.distributed as dist
+        """import atexit, os, torch, torch.distributed as dist
+atexit.register(lambda: dist.barrier(async_op=True).get_future().wait())
 dist.init_process_group("dist")
 total = dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0]
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-DTYPES = "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 c8 c16 ?".split()
+DTYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "c8", "c16", "?"]
 
 
 def values(rank, count, dtype="i8"):
@@ -54,7 +54,7 @@ def test_collectives_equal_numpys_on_arrays_and_tensors(ranks):
             check(mine, lambda it: world.scatter(every if rank == 1 else None, it, 1))
             check(every[:, 2 * rank : 2 * rank + 2].copy(), lambda it: world.all_to_all(mine, it))
             check(every[:, own].copy(), lambda it: world.all_to_all(mine, it, uneven, [uneven[rank]] * 3))
-        for op, expected in dict(min=1, max=3, product=6, avg=2, xor=0).items():
+        for op, expected in {"min": 1, "max": 3, "product": 6, "avg": 2, "xor": 0}.items():
             scalar = np.array(rank + 1)
             world.all_reduce(scalar, op)
             assert scalar == expected
@@ -77,6 +77,19 @@ def test_an_input_may_overlap_the_output(ranks):
         both = every[rank].copy()
         world.all_to_all(both, both)
         np.testing.assert_array_equal(both, every.reshape(2, 2, count)[:, rank].ravel())
+
+    ranks(2, body)
+
+
+def test_a_started_call_keeps_the_memory_that_its_tensor_lets_go(ranks):
+    def body(rank):
+        world, tensor = dist_rs.init(), torch.ones(1 << 24)
+        time.sleep(0.2 * rank)
+        work = world.all_reduce(tensor, async_op=True)
+        if rank == 0:
+            tensor.data = torch.zeros(1)
+        work.wait()
+        assert tensor.unique() == 2 * rank
 
     ranks(2, body)
 
@@ -104,6 +117,8 @@ def test_unfit_arrays_are_refused_and_the_group_goes_on(ranks):
     def body(rank):
         world, read_only = dist_rs.init(), np.ones(2)
         read_only.flags.writeable = False
+        freed = torch.ones(64)[8:]
+        freed.untyped_storage().resize_(0)
         for words, array in [
             ("contiguous", np.ones((2, 3)).T),
             ("contiguous", torch.ones(1).expand(3)),
@@ -113,8 +128,10 @@ def test_unfit_arrays_are_refused_and_the_group_goes_on(ranks):
             ("aligned", np.frombuffer(bytearray(9), "f4", 2, 1)),
             ("zeros and ones", np.full(2, 7, "u1").view("?")),
             ("resolve_conj", torch.ones(2, dtype=torch.cfloat).conj()),
+            ("resolve_neg", torch.ones(1, dtype=torch.cfloat).conj().imag),
             ("cannot use the array", torch.ones(2, device="meta")),
             ("cannot use the array", torch.ones(2).to_sparse()),
+            ("freed", freed),
             ("NumPy array", [1.0]),
         ]:
             fails("InvalidArgument", None, words, world.all_reduce, array)

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as checkpoint
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -44,7 +44,9 @@ def test_training_gives_the_weights_of_one_process(ranks, way):
         model, inputs, targets = model_and_data()
         expected, data = train(copy.deepcopy(model), [(inputs, targets)]), TensorDataset(inputs, targets)
         # Its workers are forked anew in each epoch.
-        batches = DataLoader(data, 4, sampler=DistributedSampler(data), num_workers=2, multiprocessing_context="fork")
+        batches = DataLoader(
+            data, 4, sampler=DistributedSampler(data), num_workers=2, multiprocessing_context="fork"
+        )
         mesh = init_device_mesh("cpu", (2,))
         if way == "ddp":
             model = DistributedDataParallel(model, bucket_cap_mb=1e-4)
@@ -67,7 +69,9 @@ def test_a_pipeline_gives_the_gradients_of_one_process(ranks):
         mse_loss(expected(inputs), targets).backward()
         schedule = Schedule1F1B(PipelineStage(model[part], rank, 2, torch.device("cpu")), 4, mse_loss)
         schedule.step(inputs) if rank == 0 else schedule.step(target=targets)
-        torch.testing.assert_close(*([it.grad for it in each[part].parameters()] for each in (model, expected)))
+        torch.testing.assert_close(
+            *([it.grad for it in each[part].parameters()] for each in (model, expected))
+        )
         dist.barrier()
 
     ranks(2, body)

@@ -17,8 +17,8 @@ from ray.util import collective
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     # The GPUs are only numbers that Ray deals out.
-    node = dict(num_cpus=2, num_gpus=2, object_store_memory=100 << 20)
-    cluster = Cluster(initialize_head=True, head_node_args=node | dict(include_dashboard=False))
+    node = {"num_cpus": 2, "num_gpus": 2, "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     cluster.add_node(**node)
     with ray.init(cluster.address):
         yield cluster

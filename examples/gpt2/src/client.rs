@@ -14,6 +14,8 @@ use crate::sequence::{Event, Options, Sequence};
 pub enum Order {
     /// Continue these.
     Generate(Vec<Sequence>),
+    /// Switch to the checkpoint with this number, and say whether that worked.
+    Update(u64, Sender<bool>),
     /// Return this.
     Stop(Result<()>),
 }
@@ -81,6 +83,13 @@ impl Client {
             let mut is_open = true;
             std::iter::from_fn(move || is_open.then(&next).inspect(|it| is_open = goes_on(it)))
         }))
+    }
+
+    /// Waits until the sequences that have begun are done, and all ranks have switched or refused.
+    pub(crate) fn update(&self, number: u64) -> bool {
+        let (answer, answered) = mpsc::channel();
+        _ = self.orders.send(Order::Update(number, answer));
+        answered.recv().unwrap_or(false)
     }
 
     /// Has the generator return `outcome`.

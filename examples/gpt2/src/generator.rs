@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 
 use anyhow::{Context, Result, anyhow};
 use dist_runtime::topology::Axis;
@@ -14,11 +14,18 @@ use serde::{Deserialize, Serialize};
 use crate::client::{Client, Order};
 use crate::model::Piece;
 use crate::sequence::Sequence;
-use crate::{Stage, sampling};
+use crate::{Stage, Updates, sampling};
+
+#[derive(Serialize, Deserialize)]
+enum Step {
+    Pass(Pass),
+    /// Switch to the checkpoint with this number.
+    Update(u64),
+}
 
 /// One pass of a batch through the model.
-#[derive(Serialize, Deserialize)]
-struct Step {
+#[derive(Clone, Serialize, Deserialize)]
+struct Pass {
     pieces: Vec<Piece>,
     /// The temperature and the seed for each piece's next token.
     draws: Vec<(f32, u64)>,
@@ -26,8 +33,8 @@ struct Step {
     ended: Vec<u64>,
 }
 
-impl Step {
-    /// This rank's share of the step. One rank gets the next tokens.
+impl Pass {
+    /// This rank's share of it. One rank gets the next tokens.
     fn run(&self, stage: &mut Stage) -> Result<Option<Vec<u32>>> {
         stage.forget(&self.ended);
         let choose = |(logits, &(temperature, seed)): (&Vec<f32>, _)| {
@@ -39,11 +46,14 @@ impl Step {
 }
 
 /// Runs rank 0's steps until it finishes. Every other rank calls this.
-pub fn follow(engine: &Engine, mut stage: Stage) -> Result<()> {
+pub fn follow(engine: &Engine, mut stage: Stage, updates: &Updates) -> Result<()> {
     let mut steps = StepWorker::<Step, Vec<u32>>::new(engine.world())?;
     while let Some(step) = steps.recv()? {
-        if let Some(tokens) = step.run(&mut stage)? {
-            steps.reply(&tokens)?;
+        match step {
+            Step::Pass(pass) => {
+                pass.run(&mut stage)?.map_or(Ok(()), |tokens| steps.reply(&tokens))?
+            }
+            Step::Update(number) => _ = updates.apply(number, engine, &mut stage)?,
         }
     }
     Ok(())
@@ -58,7 +68,11 @@ struct Batch {
 }
 
 /// Rank 0: it forms batches, leads the steps, and computes its own shard too.
-pub struct Generator {
+pub struct Generator<'a> {
+    engine: &'a Engine,
+    updates: Updates,
+    /// No sequence begins while one waits, so that each has one set of weights.
+    update: Option<(u64, Sender<bool>)>,
     stage: Stage,
     steps: StepLeader<Step, Vec<u32>>,
     /// The rank that chooses the tokens, unless this one does.
@@ -72,14 +86,32 @@ pub struct Generator {
     ended: Vec<u64>,
 }
 
-impl Generator {
+impl<'a> Generator<'a> {
     /// Opens the step queue, while the other ranks call [`follow`].
-    pub fn new(engine: &Engine, stage: Stage, batch_size: usize) -> Result<Self> {
+    pub fn new(
+        engine: &'a Engine,
+        stage: Stage,
+        updates: Updates,
+        batch_size: usize,
+    ) -> Result<Self> {
         let pipeline = engine.place().group(Axis::Pp);
         let (stages, chooser) = (pipeline.len(), pipeline.last().copied().filter(|&rank| rank > 0));
-        let (waiting, ready, in_flight, ended) = Default::default();
+        let (update, waiting, ready, in_flight, ended) = Default::default();
         let steps = StepLeader::new(engine.world())?;
-        Ok(Self { stage, steps, chooser, batch_size, stages, waiting, ready, in_flight, ended })
+        Ok(Self {
+            engine,
+            updates,
+            update,
+            stage,
+            steps,
+            chooser,
+            batch_size,
+            stages,
+            waiting,
+            ready,
+            in_flight,
+            ended,
+        })
     }
 
     /// Generates for `client`, whose `orders` these are, until it stops this or a rank fails.
@@ -97,16 +129,23 @@ impl Generator {
         let reporter = client.clone();
         self.steps.on_failure(move |error| reporter.stop(Err(error.into())))?;
         loop {
-            let is_idle = self.waiting.is_empty() && self.begun() == 0;
+            let is_idle = self.waiting.is_empty() && self.begun() == 0 && self.update.is_none();
             let first = is_idle.then(|| orders.recv()).transpose()?;
             for order in first.into_iter().chain(orders.try_iter()) {
                 match order {
                     Order::Generate(sequences) => self.waiting.extend(sequences),
+                    Order::Update(number, answer) => self.update = Some((number, answer)),
                     Order::Stop(outcome) => return outcome,
                 }
             }
+            let begun = self.begun();
+            if let Some((number, answer)) = self.update.take_if(|_| begun == 0) {
+                self.steps.send(&Step::Update(number))?;
+                _ = answer.send(self.updates.apply(number, self.engine, &mut self.stage)?);
+            }
             // One more batch than stages, so that rank 0 has the next at hand.
-            let room = self.batch_size * (self.stages + 1) - self.begun();
+            let room =
+                if self.update.is_some() { 0 } else { self.batch_size * (self.stages + 1) - begun };
             self.ready.extend(self.waiting.drain(..room.min(self.waiting.len())));
             let must_wait = self.ready.is_empty() || self.in_flight.len() > self.stages;
             match self.in_flight.front() {
@@ -126,9 +165,9 @@ impl Generator {
         let size = self.begun().div_ceil(self.stages).min(self.batch_size).min(self.ready.len());
         let mut sequences = Vec::from_iter(self.ready.drain(..size));
         let (pieces, draws) = sequences.iter_mut().map(Sequence::next_piece).unzip();
-        let step = Step { pieces, draws, ended: take(&mut self.ended) };
-        let ticket = self.steps.request_from(&step, self.chooser.as_slice())?;
-        let chosen = step.run(&mut self.stage)?;
+        let pass = Pass { pieces, draws, ended: take(&mut self.ended) };
+        let ticket = self.steps.request_from(&Step::Pass(pass.clone()), self.chooser.as_slice())?;
+        let chosen = pass.run(&mut self.stage)?;
         self.in_flight.push_back(Batch { sequences, ticket, chosen });
         Ok(())
     }

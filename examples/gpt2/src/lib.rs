@@ -11,9 +11,11 @@ mod model;
 mod sampling;
 mod sequence;
 pub mod server;
+mod update;
 mod weights;
 
 pub use client::{Client, Order};
 pub use generator::{Generator, follow};
 pub use model::{Config, Stage};
 pub use sequence::{Completion, Event, Options, Sequence};
+pub use update::Updates;

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use dist_gpt2::{Client, Config, Event, Generator, Options, Stage, follow, hub, server};
+use dist_gpt2::{Client, Config, Event, Generator, Options, Stage, Updates, follow, hub, server};
 use dist_runtime::topology::Sizes;
 use dist_runtime::{DeviceKind, Engine, EngineConfig, Init, Spawn};
 use serde::{Deserialize, Serialize};
@@ -57,6 +57,9 @@ enum Action {
         /// 0 picks a free port.
         #[arg(long, default_value_t = 8000)]
         port: u16,
+        /// Take new weights from trainers that know WEIGHTS_SECRET, at this HOST:PORT of rank 0.
+        #[arg(long, value_name = "ADDRESS")]
+        weights_at: Option<String>,
     },
 }
 
@@ -126,14 +129,21 @@ fn run_rank(engine: &Engine, (cli, folder): (Cli, PathBuf)) -> Result<()> {
     // One write, so that the ranks do not tear each other's lines.
     let loaded = format!("rank {rank} loaded {} MiB\n", stage.loaded_bytes() >> 20);
     eprint!("{loaded}");
+    let address = match &cli.action {
+        Action::Serve { weights_at, .. } => weights_at.clone(),
+        Action::Generate(_) => None,
+    };
     if rank > 0 {
-        return follow(engine, stage);
+        return follow(engine, stage, &Updates::start(engine, address, None)?);
     }
     let (client, orders) = Client::new(&folder)?;
-    let generator = Generator::new(engine, stage, cli.batch.get().into())?;
+    let updates = Updates::start(engine, address, Some(client.clone()))?;
+    let generator = Generator::new(engine, stage, updates, cli.batch.get().into())?;
     let run = || generator.run(&client, orders);
     match &cli.action {
-        Action::Serve { port } => server::serve(server::listen(*port)?, &cli.model, &client, run),
+        Action::Serve { port, .. } => {
+            server::serve(server::listen(*port)?, &cli.model, &client, run)
+        }
         Action::Generate(arguments) => thread::scope(|threads| {
             let printing = threads.spawn(|| {
                 let outcome = generate(arguments, &client);

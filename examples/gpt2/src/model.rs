@@ -85,7 +85,7 @@ impl Config {
 }
 
 /// One sequence's part of a batch.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Piece {
     pub(crate) sequence: u64,
     pub(crate) tokens: Vec<u32>,
@@ -114,6 +114,7 @@ enum Output {
 
 /// One rank's weights, cache and groups.
 pub struct Stage {
+    config: Config,
     device: Device,
     tp: TensorParallel,
     pipeline: Group,
@@ -125,12 +126,25 @@ pub struct Stage {
 
 impl Stage {
     /// Loads this rank's shard of the model in `folder`.
+    #[allow(unsafe_code)]
     pub fn load(folder: &Path, config: Config, engine: &Engine) -> Result<Self> {
+        let file = std::fs::File::open(folder.join("model.safetensors"))?;
+        // SAFETY: the file must not change while it is mapped, which is only while the model
+        // loads. A download never writes to it: it renames a finished file into place.
+        let checkpoint = unsafe { memmap2::Mmap::map(&file) }?;
+        Self::new(&checkpoint, config, dist_candle::device(engine.world())?, engine)
+    }
+
+    /// The same shard of another checkpoint of this model.
+    pub(crate) fn with_weights(&self, checkpoint: &[u8], engine: &Engine) -> Result<Self> {
+        Self::new(checkpoint, self.config.clone(), self.device.clone(), engine)
+    }
+
+    fn new(checkpoint: &[u8], config: Config, device: Device, engine: &Engine) -> Result<Self> {
         let (place, group) = (*engine.place(), engine.group(Axis::AttnTp)?.clone());
         let tp = TensorParallel { group, place, spent: Duration::ZERO };
         let pipeline = engine.group(Axis::Pp)?.clone();
-        let device = dist_candle::device(engine.world())?;
-        let weights = &mut Weights::open(&folder.join("model.safetensors"), &device)?;
+        let weights = &mut Weights::new(checkpoint, &device)?;
 
         let input = match place.previous_stage() {
             Some(previous) => Input::FromStage(previous),
@@ -153,7 +167,7 @@ impl Stage {
             }
         };
         let loaded_bytes = weights.loaded_bytes;
-        Ok(Self { device, tp, pipeline, input, blocks, output, loaded_bytes })
+        Ok(Self { config, device, tp, pipeline, input, blocks, output, loaded_bytes })
     }
 
     /// How much of the checkpoint this rank has read.

@@ -1,26 +1,22 @@
 //! Reads parts of tensors from a checkpoint, so that a rank never holds more than its shard.
 
 use std::ops::Range;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::safetensors::MmapedSafetensors;
+use candle_core::safetensors::SliceSafetensors;
 use candle_core::{DType, Device, Tensor};
 
-pub(crate) struct Weights {
-    file: MmapedSafetensors,
+pub(crate) struct Weights<'a> {
+    file: SliceSafetensors<'a>,
     prefix: &'static str,
     device: Device,
     /// The size of all that has been read.
     pub(crate) loaded_bytes: usize,
 }
 
-impl Weights {
-    #[allow(unsafe_code)]
-    pub(crate) fn open(path: &Path, device: &Device) -> Result<Self> {
-        // SAFETY: the file must not change while it is mapped, which is only while the model
-        // loads. A download never writes to it: it renames a finished file into place.
-        let file = unsafe { MmapedSafetensors::new(path) }?;
+impl<'a> Weights<'a> {
+    pub(crate) fn new(checkpoint: &'a [u8], device: &Device) -> Result<Self> {
+        let file = SliceSafetensors::new(checkpoint)?;
         let prefix = if file.get("wte.weight").is_ok() { "" } else { "transformer." };
         Ok(Self { file, prefix, device: device.clone(), loaded_bytes: 0 })
     }

@@ -17,20 +17,20 @@ use std::process::{Command, ExitCode};
 
 use crate::Outcome;
 
-const PARTS: [&str; 5] = ["collectives", "endpoint", "startup", "store", "rpc"];
+const PARTS: [&str; 6] = ["collectives", "endpoint", "startup", "store", "rpc", "python"];
 const EXAMPLE: &str = "Examples:
   cargo xtask bench
   cargo xtask bench --parts collectives --cases shm2,tcp2 --sizes 8,1024 --peers openmpi5";
 
 /// Time our collectives beside Open MPI, MPICH, Intel MPI and Gloo; then started calls and
-/// groups, start-up, the store and RPC.
+/// groups, start-up, the store, RPC, and the Python package if `python3` has it.
 ///
 /// Every MPI in a directory on PATH takes part, and Gloo if `python3` has PyTorch. The cases
 /// hosts2, hosts4, shaped2 and shaped4 run between network namespaces, which needs root.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
 pub(crate) struct Args {
-    /// What to measure. All but the collectives run the task bench-PART, at its defaults
+    /// What to measure. All but collectives and python run the task bench-PART, at its defaults
     #[arg(long, value_delimiter = ',', value_parser = PARTS, default_values = PARTS)]
     parts: Vec<String>,
     #[command(flatten)]
@@ -45,11 +45,24 @@ pub(crate) fn run(args: Args) -> Outcome {
         task.args(["run", "--quiet", "--release", "-p", "xtask", &format!("bench-{part}")]);
         if part == "collectives" {
             collectives::run(&args.collectives)?;
+        } else if part == "python" {
+            python()?;
         } else if !task.status()?.success() {
             status = ExitCode::FAILURE;
         }
     }
     Ok(status)
+}
+
+fn python() -> Result<(), Box<dyn Error>> {
+    let has_it = Command::new("python3").args(["-c", "import dist_rs, torch"]).output();
+    if !has_it.is_ok_and(|it| it.status.success()) {
+        println!("skipped: `pip install ./crates/python[torch] numpy` first");
+        return Ok(());
+    }
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/python_calls.py");
+    let status = Command::new("python3").arg(script).status()?;
+    status.success().then_some(()).ok_or_else(|| format!("{script} ended with {status}").into())
 }
 
 fn target() -> Result<PathBuf, Box<dyn Error>> {

@@ -205,3 +205,35 @@ fn an_idle_server_ends_when_a_rank_dies_or_on_term() {
         assert_ends(server, &children, cause);
     }
 }
+
+#[test]
+fn a_pytorch_trainer_changes_what_a_running_server_says() {
+    let folder = model_or_skip!();
+    let python = || Command::new("python3");
+    let has_all = python().args(["-c", "import dist_rs, torch, transformers"]).output();
+    if !has_all.is_ok_and(|it| it.status.success()) {
+        dist_test::skip!("python3 lacks dist-rs, torch or transformers");
+    }
+    let address =
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let server =
+        server("2").args(["--weights-at", &address]).env("WEIGHTS_SECRET", "s").start().unwrap();
+    let says = || {
+        let body = json!({"prompt": "The ferry leaves", "max_tokens": 5, "temperature": 0});
+        complete(&server, &body).1["choices"][0]["text"].as_str().unwrap().to_owned()
+    };
+    let (before, taught) = (says(), " when the otter sings");
+    let train = |model: &Path, steps| {
+        let mut trainer = python();
+        trainer.args([concat!(env!("CARGO_MANIFEST_DIR"), "/train.py"), &address]);
+        trainer.arg(format!("The ferry leaves{taught}")).args(["--servers", "2", "--steps", steps]);
+        trainer.arg("--model").arg(model).env("WEIGHTS_SECRET", "s").env("HF_HUB_OFFLINE", "1");
+        trainer.output().unwrap()
+    };
+    let unfit = train(variant(&folder, "n_layer", json!(5)).path(), "0");
+    assert!(String::from_utf8_lossy(&unfit.stderr).contains("keeps its own"), "{unfit:?}");
+    assert!(says() == before && before != taught);
+    let trained = train(&folder, "10");
+    assert!(trained.status.success(), "{trained:?}");
+    assert_eq!(says(), taught);
+}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from .. import Group, init
 from .backend import Backend
+from .work import Context
 
 # The default group's backend, if it is ours.
 _default: "weakref.ref[Backend] | None" = None
@@ -24,9 +25,11 @@ def _create(options: Any, _backend_options: object) -> Backend:
     if default and default.is_open:
         # It shares the default group's connections, and its errors name global ranks.
         group = default.group.with_timeout(timeout).subgroup(f"pg{options.group_id:.12}", ranks)
+        context = Context(ranks, is_renumbered=False)
     else:
         group = _connect(options, timeout)
-    backend = Backend(group, options.group_id, options.timeout)
+        context = Context(ranks or group.members, is_renumbered=bool(ranks) and ranks != group.members)
+    backend = Backend(group, context, options.group_id, options.timeout)
     if not ranks:
         _default = weakref.ref(backend)
     return backend

@@ -1,7 +1,7 @@
 """Our started calls as one of PyTorch's."""
 
 import threading
-from collections import deque
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -13,24 +13,31 @@ from torch.futures import Future
 
 from .. import Error
 from .. import Work as Call
-from .completer import Completer
-from .staging import Outputs
-
-_order = threading.Lock()
+from .completer import Completer, must_not_wait
+from .staging import Outputs, Staged
 
 
-class Staged(deque[tuple[list[Call], Outputs]]):
-    """Collectives that have results to copy. A program may wait only for a later one."""
+class Context:
+    """What the calls of one process group share."""
 
-    def copy_ended(self) -> None:
-        with _order:
-            while self and all(call.is_done() for call in self[0][0]):
-                calls, outputs = self.popleft()
-                # Its own wait raises that.
-                with suppress(Error):
-                    for call in calls:
-                        call.wait()
-                    outputs.copy()
+    def __init__(self, members: list[int], is_renumbered: bool) -> None:
+        """`members` are PyTorch's global ranks, which errors do not know if it `is_renumbered`."""
+        self.members, self._is_renumbered = members, is_renumbered
+        self.staged = Staged()
+        self._completer: Completer | None = None
+
+    def completer(self) -> Completer:
+        if self._completer is None:
+            self._completer = Completer()
+            weakref.finalize(self, self._completer.stop)
+        return self._completer
+
+    def explain(self, error: Error) -> Error:
+        if not self._is_renumbered or error.peer is None:
+            return error
+        peer = self.members[error.peer]
+        note = f"ranks are counted within the group, and its rank {error.peer} is global rank {peer}"
+        return Error(f"{error}\n  {note}", error.kind, peer)
 
 
 class Work(dist.Work):
@@ -39,43 +46,44 @@ class Work(dist.Work):
         calls: list[Call],
         results: list[Tensor],
         outputs: Outputs,
-        completer: Callable[[], Completer] | None,
-        staged: Staged,
+        context: Context,
+        is_message: bool = False,
     ) -> None:
-        """With no `completer` the calls are messages, which may end in any order."""
         super().__init__()
-        self._calls, self._results, self._outputs, self._completer = calls, results, outputs, completer
-        self._staged = staged
+        self._calls, self._results, self._outputs = calls, results, outputs
+        self._context, self._is_message = context, is_message
         self._recorded: threading.Event | None = None
         self.sender = -1
 
     def _wait_for_calls(self, seconds: float | None = None) -> None:
         for call in self._calls:
-            if received := call.wait(seconds):
+            try:
+                received = call.wait(seconds)
+            except Error as error:
+                raise self._context.explain(error) from None
+            if received:
                 self.sender, count = received
                 if count != (room := self._results[0].numel()):
-                    message = f"rank {self.sender} of the group sent {count} elements to a tensor of {room}"
-                    raise Error(message, "Mismatch", self.sender)
+                    peer = self._context.members[self.sender]
+                    raise Error(f"rank {peer} sent {count} elements to a tensor of {room}", "Mismatch", peer)
 
     def finish(self, seconds: float | None = None) -> list[Tensor]:
         self._wait_for_calls(seconds)
-        if self._staged:
-            self._staged.copy_ended()
-        if self._outputs.copies:
-            with _order:
-                self._outputs.copy()
+        if self._context.staged:
+            self._context.staged.copy_ended()
+        self._outputs.copy()
         return self._results
 
     def _when_done(self, complete: Callable[[], object]) -> None:
-        if self._completer is None:
+        if must_not_wait():
+            complete()
+        elif self._is_message:
+            # Messages end in any order.
             completer = Completer()
             completer.add(self._wait_for_calls, complete)
             completer.stop()
-        elif isinstance(threading.current_thread(), Completer):
-            # A callback may wait for this, and would then hold up the thread that completes it.
-            complete()
         else:
-            self._completer().add(self._wait_for_calls, complete)
+            self._context.completer().add(self._wait_for_calls, complete)
 
     def record(self, span: object) -> None:
         """Ends a span of the profiler when the calls end, and before a wait returns."""
@@ -89,7 +97,7 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta = timedelta()) -> bool:
         self.finish(timeout.total_seconds() if timeout > timedelta() else None)
-        if self._recorded and not isinstance(threading.current_thread(), Completer):
+        if self._recorded and not must_not_wait():
             self._recorded.wait()
         return True
 

@@ -2,14 +2,10 @@
 
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy
 import ray
-from ray.util import collective
-from ray.util.collective.backend_registry import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
 from .. import Error, Group, _native, init
@@ -17,23 +13,6 @@ from .. import Error, Group, _native, init
 NAME = "DIST"
 # How long a rank waits for rank 0 to say where the group meets.
 _PATIENCE = 1800
-
-
-def register() -> None:
-    """Makes "DIST" a backend in this process. Call it in the driver and in each actor."""
-    # That is how Ray says that it has been done.
-    with suppress(ValueError):
-        register_collective_backend(NAME, _Backend)
-
-
-def create_group(actors: Sequence[Any], name: str = "default") -> None:
-    """Makes running actors the ranks of a group, in this order, with no change to their class."""
-
-    def join(_actor: object, rank: int, size: int) -> None:
-        register()
-        collective.init_collective_group(size, rank, NAME, name)
-
-    ray.get([actor.__ray_call__.remote(join, rank, len(actors)) for rank, actor in enumerate(actors)])
 
 
 class _Notice:
@@ -52,18 +31,18 @@ def _connect(size: int, rank: int, name: str) -> Group:
         host = ray.util.get_node_ip_address()
         method = f"tcp://{f'[{host}]' if ':' in host else host}:{_native.free_port(None)}"
         settings = {"init_method": method, "token": secrets.token_hex(16), "job_id": title, "backend": "cpu"}
-        notice = ray.remote(_Notice).options(name=title, num_cpus=0).remote(settings)
+        notice: Any = ray.remote(_Notice).options(name=title, num_cpus=0).remote(settings)
         try:
             return init(rank=0, world_size=size, **settings)
         finally:
             ray.kill(notice)
     while time.monotonic() < deadline:
         try:
-            settings = ray.get(ray.get_actor(title).read.remote())
+            read: Any = ray.get(ray.get_actor(title).read.remote())
         except (ValueError, ray.exceptions.RayActorError):
             time.sleep(0.05)
         else:
-            return init(rank=rank, world_size=size, **settings)
+            return init(rank=rank, world_size=size, **read)
     raise Error(f"rank 0 of group {name} did not join within {_PATIENCE} s", "Timeout", 0)
 
 
@@ -71,7 +50,7 @@ def _op(options: Any) -> Any:
     return options.reduceOp.name.lower()
 
 
-class _Backend(BaseGroup):
+class Backend(BaseGroup):
     """Ray passes each argument in a list of one."""
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
@@ -122,4 +101,5 @@ def _stack(parts: list[Any]) -> Any:
         return numpy.ascontiguousarray(numpy.stack(parts))
     import torch
 
-    return torch.stack(parts).detach().contiguous()
+    with torch.autocast("cpu", enabled=False):
+        return torch.stack(parts).detach().contiguous()

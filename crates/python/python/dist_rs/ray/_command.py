@@ -35,7 +35,7 @@ def main() -> int:
     command = [options.pop("program"), *options.pop("arguments")]
     try:
         with ray.init(options.pop("address")):
-            run(command, **options | {"env": dict(options["env"])})
+            run(command, env=dict(options.pop("env")), **options)
     except (Error, ConnectionError) as error:
         print(f"dist-ray: {error}", file=sys.stderr)
         return 1

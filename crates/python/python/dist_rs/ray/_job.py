@@ -95,7 +95,7 @@ def run(
             raise Error(
                 f"Ray found no room for {wanted} within {placement_timeout} s; see `ray status`", "Timeout"
             )
-        slots = []
+        slots: list[Any] = []
         for index in range(ranks):
             place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
             slots.append(

@@ -15,7 +15,7 @@ def main() -> None:
         try:
             function, arguments = cloudpickle.loads(mmap.mmap(call, 0, prot=mmap.PROT_READ))
             result.write(cloudpickle.dumps(function(*arguments)))
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (the caller gets it)
             traceback.print_exc()
             with suppress(Exception):
                 result.write(cloudpickle.dumps(error))
