@@ -1,4 +1,4 @@
-/* Joins the job, passes one barrier and exits. `cargo xtask bench-startup` times it. */
+/* Joins the job, passes one barrier and exits. `cargo xtask bench startup` times it. */
 #include <mpi.h>
 
 int main(int argc, char **argv) {

@@ -23,12 +23,6 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(bench::Args),
-    BenchEndpoint(bench::endpoint::Args),
-    BenchRecovery(nodes::recovery::Args),
-    BenchRpc(bench::rpc::Args),
-    BenchStartup(bench::startup::Args),
-    BenchSteps(bench::steps::Args),
-    BenchStore(bench::store::Args),
     Chaos(chaos::Args),
     ChaosNodes(nodes::chaos::Args),
     GpuCheck(gpu_check::Args),
@@ -37,12 +31,6 @@ enum Command {
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Bench(args) => bench::run(args),
-        Command::BenchEndpoint(args) => bench::endpoint::run(args),
-        Command::BenchRecovery(args) => nodes::recovery::run(args),
-        Command::BenchRpc(args) => bench::rpc::run(args),
-        Command::BenchStartup(args) => bench::startup::run(args),
-        Command::BenchSteps(args) => bench::steps::run(args),
-        Command::BenchStore(args) => bench::store::run(args),
         Command::Chaos(args) => chaos::run(args),
         Command::ChaosNodes(args) => nodes::chaos::run(args),
         Command::GpuCheck(args) => gpu_check::run(args),

@@ -98,7 +98,8 @@ mod rendezvous {
     #[test]
     fn ranks_meet_under_srun() {
         for (backend, launcher) in [("cpu", "mpi"), ("mpi", "auto")] {
-            let mut slurm = command(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/with-slurm"));
+            let mut slurm =
+                command(concat!(env!("CARGO_MANIFEST_DIR"), "/../../xtask/tools/with-slurm"));
             slurm.args(["srun", "--mpi=pmix", "-N", "2", "-n", "4"]).env("DIST_LAUNCHER", launcher);
             let output = bench(&mut slurm, backend);
             if output.status.code() == Some(77) {

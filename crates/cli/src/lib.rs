@@ -72,6 +72,15 @@ fn dispatch(command: Command) -> Outcome {
     }
 }
 
+/// Parses each line of `bytes` as one argument.
+#[doc(hidden)]
+#[cfg(fuzzing)]
+pub fn fuzz_arguments(bytes: &[u8]) {
+    let words = bytes.split(|&byte| byte == b'\n').map(<[u8]>::to_vec);
+    let words = words.map(<OsString as std::os::unix::ffi::OsStringExt>::from_vec);
+    let _ = Cli::try_parse_from(std::iter::once("distctl".into()).chain(words));
+}
+
 /// Bad settings are reported by the commands that need them.
 fn log_to_stderr() {
     let settings = dist_env::Settings::load(&dist_env::Environment::current()).unwrap_or_default();

@@ -50,6 +50,9 @@ pub use init::{Init, init};
 pub use job::{Job, World};
 pub use registry::find_backend;
 pub use spawn::{Spawn, Spawned, serve_spawned, spawn, spawn_threads};
+#[doc(hidden)]
+#[cfg(fuzzing)]
+pub use step::fuzz_step_messages;
 pub use step::{StepLeader, StepWorker, Ticket};
 pub use survey::{Finding, survey};
 

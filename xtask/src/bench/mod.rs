@@ -3,66 +3,89 @@
 mod cases;
 mod collectives;
 mod cores;
-pub(crate) mod endpoint;
+mod endpoint;
 mod hosts;
 mod peers;
-pub(crate) mod rpc;
-pub(crate) mod startup;
-pub(crate) mod steps;
-pub(crate) mod store;
+mod rpc;
+mod startup;
+mod steps;
+mod store;
 
 use std::error::Error;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
-use crate::Outcome;
+use clap::Subcommand;
 
-const PARTS: [&str; 6] = ["collectives", "endpoint", "startup", "store", "rpc", "python"];
+use crate::Outcome;
+use crate::nodes::recovery;
+
 const EXAMPLE: &str = "Examples:
   cargo xtask bench
-  cargo xtask bench --parts collectives --cases shm2,tcp2 --sizes 8,1024 --peers openmpi5";
+  cargo xtask bench collectives --cases shm2,tcp2 --sizes 8,1024 --peers openmpi5";
 
-/// Time our collectives beside Open MPI, MPICH, Intel MPI and Gloo; then started calls and
-/// groups, start-up, the store, RPC, and the Python package if `python3` has it.
-///
-/// Every MPI in a directory on PATH takes part, and Gloo if `python3` has PyTorch. The cases
-/// hosts2, hosts4, shaped2 and shaped4 run between network namespaces, which needs root.
+/// Time one part beside the peers that are installed, or every part at its defaults.
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLE)]
+#[command(after_help = EXAMPLE, disable_help_subcommand = true)]
 pub(crate) struct Args {
-    /// What to measure. All but collectives and python run the task bench-PART, at its defaults
-    #[arg(long, value_delimiter = ',', value_parser = PARTS, default_values = PARTS)]
-    parts: Vec<String>,
-    #[command(flatten)]
-    collectives: collectives::Options,
+    #[command(subcommand)]
+    part: Option<Part>,
+}
+
+#[derive(Subcommand)]
+enum Part {
+    Collectives(collectives::Args),
+    Endpoint(endpoint::Args),
+    Startup(startup::Args),
+    Store(store::Args),
+    Steps(steps::Args),
+    Rpc(rpc::Args),
+    Recovery(recovery::Args),
+    /// Time the Python package, and its PyTorch backend beside Gloo, if `python3` has them.
+    Python,
 }
 
 pub(crate) fn run(args: Args) -> Outcome {
+    // Several parts time code in this program.
+    if cfg!(debug_assertions) {
+        let mut optimised = Command::new(env!("CARGO"));
+        optimised.args(["run", "--quiet", "--release", "-p", "xtask", "--"]);
+        return Err(optimised.args(std::env::args_os().skip(1)).exec().into());
+    }
+    match args.part {
+        Some(Part::Collectives(args)) => collectives::run(&args).map(|()| ExitCode::SUCCESS),
+        Some(Part::Endpoint(args)) => endpoint::run(args),
+        Some(Part::Startup(args)) => startup::run(args),
+        Some(Part::Store(args)) => store::run(args),
+        Some(Part::Steps(args)) => steps::run(args),
+        Some(Part::Rpc(args)) => rpc::run(args),
+        Some(Part::Recovery(args)) => recovery::run(args),
+        Some(Part::Python) => python(),
+        None => every_part(),
+    }
+}
+
+fn every_part() -> Outcome {
     let mut status = ExitCode::SUCCESS;
-    for part in &args.parts {
+    for part in Part::augment_subcommands(clap::Command::default()).get_subcommands() {
         println!("\n== {part}");
-        let mut task = Command::new(env!("CARGO"));
-        task.args(["run", "--quiet", "--release", "-p", "xtask", &format!("bench-{part}")]);
-        if part == "collectives" {
-            collectives::run(&args.collectives)?;
-        } else if part == "python" {
-            python()?;
-        } else if !task.status()?.success() {
+        let mut task = Command::new(std::env::current_exe()?);
+        if !task.args(["bench", part.get_name()]).status()?.success() {
             status = ExitCode::FAILURE;
         }
     }
     Ok(status)
 }
 
-fn python() -> Result<(), Box<dyn Error>> {
+fn python() -> Outcome {
     let has_it = Command::new("python3").args(["-c", "import dist_rs, torch"]).output();
     if !has_it.is_ok_and(|it| it.status.success()) {
         println!("skipped: `pip install ./crates/python[torch] numpy` first");
-        return Ok(());
+        return Ok(ExitCode::SUCCESS);
     }
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/python_calls.py");
-    let status = Command::new("python3").arg(script).status()?;
-    status.success().then_some(()).ok_or_else(|| format!("{script} ended with {status}").into())
+    Err(Command::new("python3").arg(script).exec().into())
 }
 
 fn target() -> Result<PathBuf, Box<dyn Error>> {

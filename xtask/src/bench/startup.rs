@@ -1,4 +1,4 @@
-//! `cargo xtask bench-startup`: how long a job that does nothing takes, beside `mpirun`.
+//! `cargo xtask bench startup`: how long a job that does nothing takes, beside `mpirun`.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ const TUNING: &str = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1
 ///
 /// Exits with 1 if ours take more than a fifth of the time.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo xtask bench-startup --ranks 8")]
+#[command(after_help = "Example:\n  cargo xtask bench startup --ranks 8")]
 pub(crate) struct Args {
     /// Ranks in each job
     #[arg(long, default_value_t = 8)]
@@ -34,8 +34,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Outcome {
-    let exe = std::env::current_exe()?;
-    let target = exe.ancestors().nth(2).ok_or("no target directory")?;
+    let target = super::target()?;
     if args.built.is_none() {
         let build = "build --release -p dist-cli -p dist-examples --bin distctl --bin barrier";
         seconds(Command::new(env!("CARGO")).args(build.split(' ')))?;

@@ -1,4 +1,4 @@
-//! `cargo xtask bench-steps`: steps and values beside a broadcast of the same bytes.
+//! `cargo xtask bench steps`: steps and values beside a broadcast of the same bytes.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ const BATCHES: usize = 12;
 
 /// Time steps and values of 3 MiB beside a broadcast, and a pipeline of four stages that sleep.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo xtask bench-steps --ranks 4")]
+#[command(after_help = "Example:\n  cargo xtask bench steps --ranks 4")]
 pub(crate) struct Args {
     /// How many ranks get each step
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(2..))]

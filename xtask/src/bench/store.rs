@@ -1,4 +1,4 @@
-//! `cargo xtask bench-store`: does a rendezvous cost more per rank as ranks are added?
+//! `cargo xtask bench store`: does a rendezvous cost more per rank as ranks are added?
 
 use std::process::ExitCode;
 use std::sync::Barrier;
@@ -21,7 +21,7 @@ const MOST_GROWTH_PER_RANK: f64 = 1.5;
 /// Each rank is a thread with its own connection. It connects, proves the token and takes part in
 /// a roll call.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo run --release -p xtask -- bench-store --ranks 400,4000")]
+#[command(after_help = "Example:\n  cargo xtask bench store --ranks 400,4000")]
 pub(crate) struct Args {
     /// The world sizes to compare, smallest first
     #[arg(long, value_delimiter = ',', default_value = "400,1000,4000")]

@@ -1,4 +1,4 @@
-//! `cargo xtask bench-recovery`: how soon a job trains again after it has lost a host.
+//! `cargo xtask bench recovery`: how soon a job trains again after it has lost a host.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -21,7 +21,7 @@ const TUNED: &str =
 ///
 /// Hosts are network namespaces, which needs root. Exits with 1 if going on takes over half a second.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo xtask bench-recovery")]
+#[command(after_help = "Example:\n  cargo xtask bench recovery")]
 pub(crate) struct Args {
     /// How often each way runs, in turns
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]

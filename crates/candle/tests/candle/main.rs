@@ -21,7 +21,7 @@ macro_rules! on_each_device {
     };
 }
 
-/// `tools/with-cuda-stand-in` sets the variable.
+/// `xtask/tools/with-cuda-stand-in` sets the variable.
 #[cfg(feature = "cuda")]
 macro_rules! skip_without_gpus {
     () => {

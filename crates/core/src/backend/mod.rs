@@ -24,7 +24,6 @@ pub(crate) use completion::{Outcome, Posted, Request};
 pub use copy::copy;
 pub use op::{EnvelopeSlot, Op};
 pub use progress::{Background, Progress};
-pub(crate) use signature::name_all;
 pub use signature::{Signature, disagreement, fingerprint, name_ranks};
 pub use tally::DeviceTally;
 pub use wait_clock::WaitClock;

@@ -185,14 +185,10 @@ impl fmt::Display for Signature {
 
 /// Names ranks compactly: `rank 2`, or `ranks 0-3, 7`. A long list is cut short.
 pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
-    name_all("rank", ranks)
-}
-
-pub(crate) fn name_all(noun: &str, ranks: impl IntoIterator<Item = usize>) -> String {
     const MOST_RUNS: usize = 32;
     let mut ranks: Vec<usize> = ranks.into_iter().collect();
     ranks.sort_unstable();
-    let mut text = format!("{noun}{}", if ranks.len() == 1 { "" } else { "s" });
+    let mut text = String::from(if ranks.len() == 1 { "rank" } else { "ranks" });
     for (index, run) in ranks.chunk_by(|a, b| b - a == 1).enumerate() {
         let comma = if index == 0 { "" } else { "," };
         let _ = match run {

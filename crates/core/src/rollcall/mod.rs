@@ -27,7 +27,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::auth::random_id;
-use crate::backend::{FailureWatch, name_all};
+use crate::backend::{FailureWatch, name_ranks};
 use crate::flight::Span;
 use crate::store::{Gather, get_within, once};
 use crate::{Error, ErrorKind, Result, Store, log};
@@ -91,7 +91,6 @@ pub struct RollCall<'a> {
     global_ranks: &'a [usize],
     until: Option<&'a FailureWatch>,
     /// What errors call one that attends, and how many there are.
-    words: [&'a str; 2],
     advice: Option<&'a str>,
     on_absence: Option<&'a str>,
     leases: Option<&'a dyn Store>,
@@ -109,7 +108,7 @@ impl<'a> RollCall<'a> {
         host: &'a str,
         timeout: Duration,
     ) -> Self {
-        let (words, started) = (["rank", "the world size"], Instant::now());
+        let started = Instant::now();
         let (until, advice, warn_after, has_warned) = (None, None, Duration::MAX, false.into());
         Self {
             store,
@@ -119,7 +118,6 @@ impl<'a> RollCall<'a> {
             timeout,
             global_ranks: &[],
             until,
-            words,
             advice,
             on_absence: None,
             leases: None,
@@ -133,12 +131,6 @@ impl<'a> RollCall<'a> {
     #[must_use]
     pub fn with_global_ranks(self, global_ranks: &'a [usize]) -> Self {
         Self { global_ranks, ..self }
-    }
-
-    /// Has errors speak of a `noun` for a rank, and of `size` for the world size.
-    #[must_use]
-    pub fn with_words(self, noun: &'a str, size: &'a str) -> Self {
-        Self { words: [noun, size], ..self }
     }
 
     /// What errors advise, if anything special, when a rank is claimed twice or sizes differ.
@@ -443,10 +435,10 @@ impl<'a> RollCall<'a> {
     fn warn_of(&self, absent: impl ExactSizeIterator<Item = usize>) {
         if absent.len() > 0 && self.should_warn() {
             self.has_warned.store(true, Relaxed);
-            let (noun, waited) = (self.words[0], Span(self.warn_after));
-            let absent = name_all(noun, absent.map(|rank| self.global(rank)));
+            let waited = Span(self.warn_after);
+            let absent = name_ranks(absent.map(|rank| self.global(rank)));
             log::warn!(
-                "{noun} {} has waited {waited} for {absent} to join{}",
+                "rank {} has waited {waited} for {absent} to join{}",
                 self.global(self.rank),
                 self.absence_line()
             );
@@ -478,7 +470,7 @@ impl<'a> RollCall<'a> {
     }
 
     fn overdue(&self, verb: &str, absent: &[usize]) -> Error {
-        let ranks = name_all(self.words[0], absent.iter().map(|&rank| self.global(rank)));
+        let ranks = name_ranks(absent.iter().map(|&rank| self.global(rank)));
         let message =
             format!("{ranks} did not {verb} within {:?}{}", self.timeout, self.absence_line());
         Error::new(ErrorKind::Timeout, message).with_peer(self.global(absent[0]))
@@ -486,24 +478,22 @@ impl<'a> RollCall<'a> {
 
     fn claimed_twice(&self, rival: &Process) -> Error {
         let Process { rank, host, pid } = self.process();
-        let noun = self.words[0];
-        let usual =
-            format!("give each process its own {noun}, and each job its own store or job id");
+        let usual = "give each process its own rank, and each job its own store or job id";
         let message = format!(
-            "two processes claim {noun} {rank}: pid {} on {} and pid {pid} on {host}\n  {}",
+            "two processes claim rank {rank}: pid {} on {} and pid {pid} on {host}\n  {}",
             rival.pid,
             rival.host,
-            self.advice.unwrap_or(&usual)
+            self.advice.unwrap_or(usual)
         );
         Error::new(ErrorKind::Mismatch, message).with_peer(rank)
     }
 
     fn sizes_differ(&self, leader: &Process, size: usize) -> Error {
-        let (me, [noun, what]) = (self.process(), self.words);
-        let name = |it: &Process| format!("{noun} {} ({}, pid {})", it.rank, it.host, it.pid);
+        let me = self.process();
+        let name = |it: &Process| format!("rank {} ({}, pid {})", it.rank, it.host, it.pid);
         let advice = self.advice.map(|advice| format!("\n  {advice}")).unwrap_or_default();
         let message = format!(
-            "{noun}s disagree on {what}: {} has {}, but {} has {size}{advice}",
+            "ranks disagree on the world size: {} has {}, but {} has {size}{advice}",
             name(&me),
             self.size,
             name(leader)

@@ -142,6 +142,20 @@ impl Assembly {
     }
 }
 
+/// Feeds `bytes` to an assembly. A message that comes out must come out the same when sent on.
+#[cfg(fuzzing)]
+pub fn fuzz_step_messages(mut bytes: &[u8]) {
+    let mut assembly = Assembly::default();
+    while !bytes.is_empty() && assembly.wanted() <= 1 << 20 {
+        let mut part = vec![0; assembly.wanted()];
+        let _ = std::io::Read::read(&mut bytes, &mut part);
+        let Ok(outcome) = assembly.add(part) else { return };
+        let Some(message) = outcome else { continue };
+        let again = message.parts().into_iter().map(|part| assembly.add(part.into_vec()).unwrap());
+        assert!(again.flatten().eq([message]));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

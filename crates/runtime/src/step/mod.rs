@@ -16,6 +16,8 @@ mod worker;
 
 use dist_core::{Error, ErrorKind, Group};
 pub use leader::StepLeader;
+#[cfg(fuzzing)]
+pub use message::fuzz_step_messages;
 pub use ticket::Ticket;
 pub use worker::StepWorker;
 

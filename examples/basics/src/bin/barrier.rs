@@ -1,4 +1,4 @@
-//! Joins the job, passes one barrier and exits. `cargo xtask bench-startup` times it.
+//! Joins the job, passes one barrier and exits. `cargo xtask bench startup` times it.
 
 fn main() -> dist_runtime::Result<()> {
     dist_runtime::init()?.barrier()

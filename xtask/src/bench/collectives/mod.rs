@@ -12,8 +12,12 @@ use super::hosts::{Hosts, least_bytes};
 use super::peers::{self, Contender, Peer};
 use super::{cores, distctl, target};
 
+/// Time our collectives beside Open MPI, MPICH, Intel MPI and Gloo.
+///
+/// Every MPI in a directory on PATH takes part, and Gloo if `python3` has PyTorch. The cases
+/// hosts2, hosts4, shaped2 and shaped4 run between network namespaces, which needs root.
 #[derive(clap::Args)]
-pub(super) struct Options {
+pub(super) struct Args {
     /// Which comparisons of collectives to make
     #[arg(long, value_delimiter = ',', value_parser = CASES.map(|case| case.name))]
     #[arg(default_values = CASES.map(|case| case.name))]
@@ -65,7 +69,7 @@ struct Comparison<'a> {
     probes: Vec<f64>,
 }
 
-pub(super) fn run(options: &Options) -> Result<(), Box<dyn Error>> {
+pub(super) fn run(options: &Args) -> Result<(), Box<dyn Error>> {
     let (target, distctl) = (target()?, distctl(options.distctl.clone())?);
     let wanted = if options.baseline.is_some() { &[][..] } else { &options.peers };
     let peers = peers::find("mpi_collectives.c", wanted)?;
@@ -102,7 +106,7 @@ fn compare<'a>(
     distctl: &Path,
     peers: &[Peer],
     cores: usize,
-    options: &Options,
+    options: &Args,
 ) -> Result<Comparison<'a>, Box<dyn Error>> {
     let enter = |contender| Entry { contender, times: BTreeMap::new() };
     let mut ours: Vec<_> =

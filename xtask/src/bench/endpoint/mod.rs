@@ -1,4 +1,4 @@
-//! `cargo xtask bench-endpoint`: what started calls and many groups cost, beside MPI.
+//! `cargo xtask bench endpoint`: what started calls and many groups cost, beside MPI.
 
 mod rank;
 
@@ -15,7 +15,7 @@ use crate::Outcome;
 /// Time started calls and subgroups on 2 ranks beside every MPI on PATH, and count the threads and
 /// descriptors of 150 groups on 4 ranks.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo xtask bench-endpoint --peers openmpi5,mpich5")]
+#[command(after_help = "Example:\n  cargo xtask bench endpoint --peers openmpi5,mpich5")]
 pub(crate) struct Args {
     /// How often each contender runs, in turns
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
@@ -54,7 +54,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     let (distctl, program) = (distctl(args.distctl)?, std::env::current_exe()?);
     let ours = |flags, part| {
         let launcher = Contender::new("dist", &distctl, flags);
-        launcher.with_path(&program).with("bench-endpoint --part").with(part)
+        launcher.with_path(&program).with("bench endpoint --part").with(part)
     };
     let case = Case { ops: "started", ..all_reduce("", Transport::Shm, 2) };
     let cores = std::thread::available_parallelism()?;

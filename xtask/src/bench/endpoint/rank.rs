@@ -1,4 +1,4 @@
-//! What each rank of `bench-endpoint` does. Rank 0 prints figures as `peers/mpi_started.c` does.
+//! What each rank of `bench endpoint` does. Rank 0 prints figures as `peers/mpi_started.c` does.
 
 use std::mem::take;
 use std::sync::Arc;

@@ -33,7 +33,7 @@ pub(super) fn run(side: Side, time: Duration) -> Outcome {
     let server = TcpServer::bind("127.0.0.1", 0, &options)?;
     let port = server.local_addr().port();
     let mut callee = Command::new(env::current_exe()?);
-    callee.args(["bench-rpc", "--side", "callee"]).env("DIST_TOKEN", token.expose());
+    callee.args(["bench", "rpc", "--side", "callee"]).env("DIST_TOKEN", token.expose());
     let mut callee = callee.env("MASTER_PORT", port.to_string()).spawn()?;
 
     let rpc = join(0, port, token)?;

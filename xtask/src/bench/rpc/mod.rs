@@ -1,11 +1,11 @@
-//! `cargo xtask bench-rpc`: our RPC beside PyTorch's, interleaved and repeated.
+//! `cargo xtask bench rpc`: our RPC beside PyTorch's, interleaved and repeated.
 
 mod echo;
 mod large;
 
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use super::median;
@@ -20,7 +20,7 @@ const WINDOW: usize = 64;
 /// under 20 times as many, or if 1 MiB is slower. Also fails if 3 MiB take over 15 times as long as
 /// on a plain socket in a vector, or 1.5 times in `Bytes` or pages.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  cargo xtask bench-rpc --repeats 5")]
+#[command(after_help = "Example:\n  cargo xtask bench rpc --repeats 5")]
 pub(crate) struct Args {
     /// How often each contender runs; a cell shows its median
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
@@ -59,8 +59,8 @@ pub(crate) fn run(args: Args) -> Outcome {
     if let Some(side) = args.side {
         return echo::run(side, seconds);
     }
-    let mut ours = Command::new(optimised_self()?);
-    ours.args(["bench-rpc", "--side", "caller"]);
+    let mut ours = Command::new(std::env::current_exe()?);
+    ours.args(["bench", "rpc", "--side", "caller"]);
     let mut field = vec![ours];
     let has_torch = Command::new("python3").args(["-c", "import torch.distributed.rpc"]).output();
     if has_torch.is_ok_and(|output| output.status.success()) {
@@ -81,18 +81,6 @@ pub(crate) fn run(args: Args) -> Outcome {
     let one_way = Vec::from_iter(one_way.values().map(|samples| median(samples)));
     let all_met = print_table(&samples[0], &samples[1..]) & large::print_table(&one_way);
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn optimised_self() -> Result<PathBuf, Box<dyn Error>> {
-    let this = std::env::current_exe()?;
-    if !cfg!(debug_assertions) {
-        return Ok(this);
-    }
-    if !Command::new(env!("CARGO")).args(["build", "--release", "-p", "xtask"]).status()?.success()
-    {
-        return Err("xtask did not build".into());
-    }
-    Ok(this.ancestors().nth(2).ok_or("no target directory")?.join("release/xtask"))
 }
 
 /// At its best settings: batch scheduling and one thread.

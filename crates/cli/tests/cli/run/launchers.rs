@@ -36,7 +36,7 @@ pub(super) fn under_slurm<const N: usize>(steps: [&str; N]) -> Option<[Ended; N]
         .map(|(n, step)| format!("({step}) >{n}.out 2>{n}.err; echo $? >{n}.code"));
     let script = here_document(&lines.collect::<Vec<_>>().join("\n"));
     let mut cluster =
-        super::start(&format!("{script}bash \"$PROJECT/tools/with-slurm\" sh script"));
+        super::start(&format!("{script}bash \"$PROJECT/xtask/tools/with-slurm\" sh script"));
     let ended = cluster.wait();
     (ended.code != Some(77)).then(|| {
         ended.lines();

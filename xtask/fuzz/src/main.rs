@@ -1,8 +1,10 @@
-//! One fuzzer for all parsers. The variable `FUZZ_TARGET` picks one; `fuzz/run` builds and runs it.
+//! One fuzzer for all parsers. The variable `FUZZ_TARGET` picks one; `xtask/fuzz/run` builds and runs it.
 #![no_main]
 
+mod flight;
 mod handshake;
 mod text;
+mod values;
 
 use std::sync::LazyLock;
 
@@ -15,6 +17,11 @@ const TARGETS: &[(&str, Target)] = &[
     ("cpu_protocol", dist_cpu::fuzz_protocol),
     ("cpu_stream", dist_cpu::fuzz_stream),
     ("rpc_frames", dist_rpc::fuzz_frames),
+    ("step_messages", dist_runtime::fuzz_step_messages),
+    ("values", values::decode),
+    ("flight_records", flight::records),
+    ("statuses", flight::statuses),
+    ("arguments", dist_cli::fuzz_arguments),
     ("host_list", text::host_list),
     ("device_list", text::device_list),
     ("cpu_list", text::cpu_list),

@@ -52,7 +52,7 @@ static DEFAULTS: LazyLock<Settings> =
 
 /// The first byte picks a setting of each kind.
 pub(crate) fn settings(bytes: &[u8]) {
-    const KEYS: [&str; 7] = [
+    const KEYS: [&str; 9] = [
         "timeout",
         "cpu.chunk_bytes",
         "deterministic",
@@ -60,6 +60,8 @@ pub(crate) fn settings(bytes: &[u8]) {
         "backend",
         "init_method",
         "job_id",
+        "port_range",
+        "flight_calls",
     ];
     let Some((&key, value)) = bytes.split_first() else { return };
     let (key, value) = (KEYS[usize::from(key) % KEYS.len()], text(value));
@@ -81,7 +83,10 @@ pub(crate) fn launchers(bytes: &[u8]) {
         MASTER_PORT OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK \
         OMPI_COMM_WORLD_LOCAL_SIZE PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS SLURM_JOB_ID \
         SLURM_STEP_ID SLURM_PROCID SLURM_LOCALID SLURM_NODEID SLURM_NTASKS SLURM_STEP_NUM_TASKS \
-        SLURM_STEP_NUM_NODES SLURM_STEP_NODELIST SLURM_STEP_TASKS_PER_NODE";
+        SLURM_STEP_NUM_NODES SLURM_STEP_NODELIST SLURM_STEP_TASKS_PER_NODE SLURM_PTY_PORT \
+        SLURM_TASK_PID MV2_COMM_WORLD_RANK MV2_COMM_WORLD_SIZE JSM_NAMESPACE_RANK JSM_NAMESPACE_SIZE \
+        FLUX_TASK_RANK FLUX_JOB_SIZE FLUX_JOB_NNODES FLUX_TASK_LOCAL_ID PALS_RANKID PALS_NODEID \
+        PALS_LOCAL_RANKID PALS_LOCAL_SIZE PMIX_RANK LSF_PM_TASKID KUBERNETES_SERVICE_HOST DIST_NEWCOMER";
     let names: Vec<_> = NAMES.split_whitespace().collect();
     let lines = bytes.split(|&byte| byte == b'\n').filter_map(<[u8]>::split_first);
     let env: Environment =
