@@ -133,6 +133,11 @@ unsafe impl Progress for CpuCommunicator {
         is_sent
     }
 
+    unsafe fn try_run(&self, op: &Op<'_>, context: Context, note: &dyn Fn()) -> Option<Result<()>> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.group.try_run(op, context.sequence, context.timeout, note) }
+    }
+
     fn wait(&self, is_done: &dyn Fn() -> bool, timeout: Duration) -> bool {
         let (group, endpoint) = (&*self.group, &self.group.endpoint);
         let turn = |look| {

@@ -56,20 +56,20 @@ impl Pace {
         Self { spin, looks, pauses, socket_looks, yields_banned_until, last_ban }
     }
 
-    /// Spins on `look`, which only reads memory, for as long as a peer in step would need. It
-    /// takes look number `first`, and then every `stride`th.
+    /// Spins on `look`, which only reads memory, for as long as a peer in step would need.
+    /// Unless it `is_eager`, it pauses before the first look too.
     #[inline(always)]
     pub(crate) fn glance<T>(
         &self,
-        [first, stride]: [u32; 2],
+        is_eager: bool,
         mut look: impl FnMut() -> Option<T>,
     ) -> Option<T> {
-        let (mut pauses, mut left) = (first * self.pauses, self.looks / stride);
+        let (mut pauses, mut left) = (if is_eager { 0 } else { self.pauses }, self.looks);
         loop {
             // One call of `look`, so that it is inlined.
             pause(if left == 0 { 0 } else { pauses });
             match look() {
-                None if left > 0 => (pauses, left) = (stride * self.pauses, left - 1),
+                None if left > 0 => (pauses, left) = (self.pauses, left - 1),
                 found => return found,
             }
         }

@@ -72,6 +72,52 @@ impl Group {
         sequence: u64,
         timeout: Duration,
     ) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            let tried = match ops {
+                [op] => self.try_run(op, sequence, timeout, &|| ()),
+                _ => None,
+            };
+            tried.unwrap_or_else(|| self.block_in_turn(ops, sequence, timeout))
+        }
+    }
+
+    /// Runs the usual call as straight-line code. `None` if `op` needs more. A second copy of
+    /// this would keep what it calls from being inlined.
+    ///
+    /// # Safety
+    /// As for [`Progress::try_run`](dist_core::backend::Progress::try_run).
+    #[inline(never)]
+    pub(crate) unsafe fn try_run(
+        &self,
+        op: &Op<'_>,
+        sequence: u64,
+        timeout: Duration,
+        note: &dyn Fn(),
+    ) -> Option<Result<()>> {
+        if !self.collectives.queue.is_empty() || self.failure().is_some() {
+            return None;
+        }
+        // SAFETY: the queue is empty, and the caller keeps other threads from adding to it.
+        let Some(Algorithm::Board(board)) = (unsafe { self.algorithm() }) else { return None };
+        let (call, mut waiter) = (Signature::of(op, sequence), Waiter::blocking(self, timeout));
+        waiter.note = note;
+        let mut running = board.prepare(op, call, self.reducer(op), &mut waiter);
+        if running.needs_agreement() || op.is_refusal_notice() {
+            return None;
+        }
+        self.begin(call);
+        // SAFETY: the caller's promise is passed on.
+        Some(unsafe { running.run_blocking() }.map(|()| self.complete(sequence)).map_err(|stop| {
+            note();
+            self.fail(stop, timeout)
+        }))
+    }
+
+    /// # Safety
+    /// As for [`run_collectives`](Self::run_collectives).
+    #[inline(never)]
+    unsafe fn block_in_turn(&self, ops: &[Op<'_>], first: u64, timeout: Duration) -> Result<()> {
         let mut waiter = Waiter::blocking(self, timeout);
         if !self.collectives.queue.is_empty() {
             waiter.await_turn().map_err(|stop| self.fail(stop, timeout))?;
@@ -80,51 +126,8 @@ impl Group {
             return Err(failure);
         }
         // SAFETY: the queue is empty, and the caller keeps other threads from adding to it.
-        let outcome = unsafe {
-            match self.run_on_board(ops, sequence, &mut waiter) {
-                Some(outcome) => outcome,
-                None => self.block_in_turn(ops, sequence, &mut waiter),
-            }
-        };
+        let outcome = block_on(unsafe { self.run_in_turn(ops, first, &mut waiter) });
         outcome.map_err(|stop| self.fail(stop, timeout))
-    }
-
-    /// Runs the usual call as straight-line code. `None` if `ops` need more.
-    ///
-    /// # Safety
-    /// As for [`run_in_turn`](Self::run_in_turn), and the waiter blocks.
-    #[inline(always)]
-    unsafe fn run_on_board(
-        &self,
-        ops: &[Op<'_>],
-        sequence: u64,
-        waiter: &mut Waiter<'_>,
-    ) -> Option<Result<(), Stop>> {
-        // SAFETY: it is this call's turn.
-        let ([op], Some(Algorithm::Board(board))) = (ops, unsafe { self.algorithm() }) else {
-            return None;
-        };
-        let call = Signature::of(op, sequence);
-        let mut running = board.prepare(op, call, self.reducer(op), waiter);
-        if running.needs_agreement() || op.is_refusal_notice() {
-            return None;
-        }
-        self.begin(call);
-        // SAFETY: the caller's promise is passed on.
-        Some(unsafe { running.run_blocking() }.map(|()| self.complete(sequence)))
-    }
-
-    /// # Safety
-    /// As for [`run_on_board`](Self::run_on_board).
-    #[inline(never)]
-    unsafe fn block_in_turn(
-        &self,
-        ops: &[Op<'_>],
-        first: u64,
-        waiter: &mut Waiter<'_>,
-    ) -> Result<(), Stop> {
-        // SAFETY: the caller's promise is passed on.
-        block_on(unsafe { self.run_in_turn(ops, first, waiter) })
     }
 
     #[inline(always)]

@@ -45,16 +45,18 @@ enum Mode<'a> {
 pub(crate) struct Waiter<'a> {
     pub(crate) group: &'a Group,
     mode: Mode<'a>,
+    /// Called before a blocking wait on a board.
+    pub(super) note: &'a dyn Fn(),
 }
 
 impl<'a> Waiter<'a> {
     #[inline(always)]
     pub(crate) fn blocking(group: &'a Group, timeout: Duration) -> Self {
-        Self { group, mode: Mode::Blocking(group.wait(timeout)) }
+        Self { group, mode: Mode::Blocking(group.wait(timeout)), note: &|| () }
     }
 
     pub(super) fn started(group: &'a Group, turn: &'a Cell<Turn>) -> Self {
-        Self { group, mode: Mode::Started(turn) }
+        Self { group, mode: Mode::Started(turn), note: &|| () }
     }
 
     /// Blocks until the group's started collectives have ended.
@@ -71,12 +73,7 @@ impl<'a> Waiter<'a> {
     #[inline(always)]
     pub(crate) fn glance(&self, is_long: bool, mut is_done: impl FnMut() -> bool) -> bool {
         self.is_blocking()
-            && self
-                .group
-                .endpoint
-                .pace
-                .glance([1 + u32::from(is_long), 2], || is_done().then_some(()))
-                .is_some()
+            && self.group.endpoint.pace.glance(!is_long, || is_done().then_some(())).is_some()
     }
 
     /// Waits until `is_done`, which the ranks on a board make true and then ring `bell` for.
@@ -105,6 +102,7 @@ impl<'a> Waiter<'a> {
         let (group, Mode::Blocking(wait)) = (self.group, &mut self.mode) else {
             unreachable!("a started call awaits its rounds")
         };
+        (self.note)();
         wait.until(bell, |look, is_late| {
             let is_done = is_done(look, is_late)?;
             group.endpoint.catch_up();

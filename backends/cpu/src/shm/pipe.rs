@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dist_core::backend::copy;
 
-use super::protocol::{Cursor, INLINE_BYTES, Record};
+use super::protocol::{Cursor, Record};
 use super::segment::{PipeView, Segment};
 use crate::pace::Pace;
 
@@ -112,11 +112,8 @@ impl Pipe {
             return false;
         }
         let stamp = self.segment.cell_stamp(self.inward, self.reader.cell());
-        let stride = if 8 * N + into.len() > INLINE_BYTES { 2 } else { 1 };
         // Two ranks that send at the same moment find each other's message already there.
-        let next = pace.glance(if self.takes_turns { [stride; 2] } else { [0, 1] }, || {
-            self.reader.peek(stamp)
-        });
+        let next = pace.glance(!self.takes_turns, || self.reader.peek(stamp));
         let fits =
             |it: &Record| it.len() == 8 * N + into.len() && (it.bulk == 0 || it.inline == 8 * N);
         let Some(record) = next.filter(fits) else { return false };

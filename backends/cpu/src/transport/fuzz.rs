@@ -322,6 +322,14 @@ mod tests {
     use super::play;
 
     #[test]
+    fn credit_that_a_peer_has_made_huge_does_not_overflow_when_a_failed_group_returns_some() {
+        let script = b"\xf5\x65\x55\xdf\xea\x53\xdf\xea\x53\xef\x65\xea\xea\xea\xea\xea\xea\xaf\
+            \x70\x3a\x2f\x30\x53\x6e\xea\xb2\x53\x74\x72\x63\xb2\xaf\xea\xb2\x53\x74\x72\x75\
+            \x63\xb2\xaf";
+        assert_eq!(play(script), 0);
+    }
+
+    #[test]
     fn no_frames_panic_or_write_beyond_a_pending_receive() {
         let config = ProptestConfig {
             cases: 3000,

@@ -228,7 +228,7 @@ impl Stream {
             let is_kept = mem::take(&mut has_begun) || !is_ours || !has_failed;
             if !is_kept {
                 self.backlog -= frame.backlog();
-                self.credit += frame.header.charge();
+                self.credit = self.credit.saturating_add(frame.header.charge());
             } else if is_ours {
                 frame.own(&mut self.backlog);
             }

@@ -34,6 +34,17 @@ pub unsafe trait Progress: Send + Sync {
         false
     }
 
+    /// Runs the small collective `op` as `run` does, or returns `None` and does nothing. It calls
+    /// `note` before it waits for more than a moment, and before it fails. A call that does neither
+    /// enters the flight record in one step, when it has ended.
+    ///
+    /// # Safety
+    /// As for `run`.
+    unsafe fn try_run(&self, op: &Op<'_>, context: Context, note: &dyn Fn()) -> Option<Result<()>> {
+        let _ = (op, context, note);
+        None
+    }
+
     /// Advances the world's pending calls until `is_done`, which one of their completions makes true, and
     /// says whether that happened within `timeout`. With a zero timeout it advances them once.
     fn wait(&self, is_done: &dyn Fn() -> bool, timeout: Duration) -> bool;

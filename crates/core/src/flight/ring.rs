@@ -116,12 +116,20 @@ impl Noted {
     }
 }
 
+/// Collectives begin one at a time, so these have one writer.
+#[derive(Debug, Default)]
+struct Collectives {
+    /// The number of the last that has begun.
+    last: AtomicU64,
+    bytes: AtomicU64,
+}
+
 #[derive(Debug)]
 pub(crate) struct Ring {
     calls: AtomicU64,
-    bytes: AtomicU64,
-    /// The number of the last collective that has begun, on the host and on the device.
-    collectives: [AtomicU64; 2],
+    message_bytes: AtomicU64,
+    /// On the host and on the device.
+    collectives: [Collectives; 2],
     /// As many as a power of two.
     entries: Box<[Entry]>,
     /// The calls that were pending when the ring came round to them, by index.
@@ -130,10 +138,10 @@ pub(crate) struct Ring {
 
 impl Ring {
     pub(super) fn new(length: usize) -> Self {
-        let (calls, bytes, collectives, overtaken) = Default::default();
+        let (calls, message_bytes, collectives, overtaken) = Default::default();
         let unused = |_| Entry { progress: UNUSED.into(), ..Entry::default() };
         let entries = (0..length.next_power_of_two()).map(unused).collect();
-        Self { calls, bytes, collectives, entries, overtaken }
+        Self { calls, message_bytes, collectives, entries, overtaken }
     }
 
     pub(crate) fn calls(&self) -> u64 {
@@ -141,11 +149,12 @@ impl Ring {
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
+        let of_collectives = self.collectives.iter().map(|it| it.bytes.load(Relaxed));
+        of_collectives.fold(self.message_bytes.load(Relaxed), u64::wrapping_add)
     }
 
     pub(super) fn collectives(&self) -> [u64; 2] {
-        self.collectives.each_ref().map(|it| it.load(Relaxed))
+        self.collectives.each_ref().map(|it| it.last.load(Relaxed))
     }
 
     #[inline]
@@ -159,11 +168,10 @@ impl Ring {
         self.note(ops, sequence, origin, State::Started)
     }
 
-    /// Notes a send that took no time.
+    /// Notes a call that took no time.
     #[inline(always)]
-    pub(crate) fn note_sent(&self, op: &Op<'_>, site: Site) {
-        let origin = Origin { site, in_background: false, is_endless: false };
-        self.note(std::slice::from_ref(op), 0, origin, State::Done);
+    pub(crate) fn note_done(&self, op: &Op<'_>, sequence: u64, origin: Origin) {
+        self.note(std::slice::from_ref(op), sequence, origin, State::Done);
     }
 
     #[inline(always)]
@@ -172,14 +180,18 @@ impl Ring {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let flags = flag(IN_BACKGROUND, origin.in_background) | flag(IS_ENDLESS, origin.is_endless);
         for (op, offset) in ops.iter().zip(0..) {
-            self.bytes.fetch_add(op.input.bytes().max(op.output.bytes()) as u64, Relaxed);
+            let bytes = op.input.bytes().max(op.output.bytes()) as u64;
             let (entry, on_device) = (self.entry(first + offset), op.input.device != Device::Host);
             if entry.progress.load(Relaxed) & STATE == State::Started as u64 {
                 self.overtake(entry);
             }
             let signature = Signature::of(op, if sequence == 0 { 0 } else { sequence + offset });
-            if sequence != 0 {
-                self.collectives[usize::from(on_device)].store(sequence + offset, Relaxed);
+            if sequence == 0 {
+                self.message_bytes.fetch_add(bytes, Relaxed);
+            } else {
+                let Collectives { last, bytes: total } = &self.collectives[usize::from(on_device)];
+                last.store(sequence + offset, Relaxed);
+                total.store(total.load(Relaxed).wrapping_add(bytes), Relaxed);
             }
             for (cell, word) in entry.signature.iter().zip(signature.to_words()) {
                 cell.store(word, Relaxed);

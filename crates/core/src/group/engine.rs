@@ -1,6 +1,7 @@
 //! The one path from a checked call to a communicator: numbering, recording and failing.
 #![allow(unsafe_code)]
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -18,6 +19,9 @@ use crate::backend::{Backend, Communicator, Context, Op, SharedMemory};
 use crate::flight::{Origin, Recorder, Site};
 use crate::fork::Owner;
 use crate::{Device, Error, ErrorKind, OpKind, Result};
+
+/// Up to this size, a collective that need not wait takes about a microsecond.
+const SMALL_BYTES: usize = 16 << 10;
 
 /// What a call brings along besides its ops.
 #[derive(Clone, Copy)]
@@ -188,7 +192,8 @@ impl Engine {
             // SAFETY: the caller's promise is passed on.
             && self.host.progress().is_some_and(|progress| unsafe { progress.try_send(op) });
         if is_sent {
-            self.recorder.ring.note_sent(op, site);
+            let origin = Origin { site, in_background: false, is_endless: false };
+            self.recorder.ring.note_done(op, 0, origin);
         }
         is_sent
     }
@@ -286,6 +291,34 @@ impl Engine {
     }
 
     /// # Safety
+    /// As for [`execute`](Self::execute), and `ops` are on the host.
+    #[inline(always)]
+    unsafe fn run_on_record(&self, ops: &[Op<'_>], sequence: u64, caller: Caller) -> Result<()> {
+        let (ring, context) = (&self.recorder.ring, Context::new(sequence, caller.timeout));
+        let entries = OnceCell::new();
+        let note = || _ = entries.get_or_init(|| ring.begin(ops, sequence, caller.origin()));
+        let is_small = |op: &Op<'_>| op.input.bytes().max(op.output.bytes()) <= SMALL_BYTES;
+        // SAFETY: the ops are checked, and the caller vouches for their memory and their turn.
+        let outcome = unsafe {
+            let tried = match ops {
+                [op] if sequence != 0 && is_small(op) => {
+                    self.host.progress().and_then(|it| it.try_run(op, context, &note))
+                }
+                _ => None,
+            };
+            tried.unwrap_or_else(|| {
+                note();
+                self.host.run(ops, context)
+            })
+        };
+        match entries.get() {
+            Some(entries) => ring.end(entries.clone(), outcome.as_ref().err()),
+            None => ring.note_done(&ops[0], sequence, caller.origin()),
+        }
+        outcome
+    }
+
+    /// # Safety
     /// As for [`execute`](Self::execute).
     #[inline(always)]
     unsafe fn submit(&self, ops: &[Op<'_>], caller: Caller) -> Result<()> {
@@ -295,11 +328,8 @@ impl Engine {
         }
         let (is_collective, numbers) = (ops[0].kind.is_collective(), &self.calls.on_host);
         let sequence = if is_collective { numbers.next() } else { 0 };
-        let entries = self.recorder.ring.begin(ops, sequence, caller.origin());
-        // SAFETY: the ops are checked, and the caller vouches for their memory and their turn.
-        let outcome = unsafe { self.host.run(ops, Context::new(sequence, caller.timeout)) };
-        self.recorder.ring.end(entries, outcome.as_ref().err());
-        match outcome {
+        // SAFETY: the caller's promise is passed on.
+        match unsafe { self.run_on_record(ops, sequence, caller) } {
             Ok(()) if is_collective => numbers.advance(ops.len()),
             Err(error) if !error.is_refusal() => {
                 return Err(self.failed(ops[0].kind, sequence, error));
