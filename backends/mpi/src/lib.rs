@@ -16,6 +16,34 @@
 //! assert!(found.contains("MPI"));
 //! # Ok::<(), dist_core::Error>(())
 //! ```
+//!
+//! # In a program that uses MPI itself
+//!
+//! Initialise MPI before `init`, and finalise it after the last use of a group. Groups form on a
+//! private duplicate of `MPI_COMM_WORLD`, so your receives cannot match our messages. Making it is
+//! our only collective on `MPI_COMM_WORLD`: all processes must reach their first `init` in the same
+//! order among your collectives. Your error handler is left alone. MPICH raises a transfer's error
+//! on `MPI_COMM_WORLD`, so there your handler decides whether it is returned.
+//!
+//! If a world has only some of the job's processes, call [`identify`] on all of them first.
+//! Otherwise its groups form on `MPI_COMM_WORLD`, where under Open MPI a pending wildcard receive
+//! can take a message of theirs.
+//!
+//! | your thread level | what works |
+//! |---|---|
+//! | `MPI_THREAD_MULTIPLE` | everything |
+//! | `MPI_THREAD_SERIALIZED` | everything, if you make no MPI call while one of ours runs, and form one group at a time |
+//! | less | blocking calls on the main thread; others are `Unsupported` |
+//!
+//! Below `MPI_THREAD_MULTIPLE`, `MPI_Comm_create_group` runs with no deadline once all members have
+//! come. If the backend has initialised MPI, it finalises it at exit, which waits for all ranks.
+//! With glibc a failing exit skips that, so that the launcher ends the job.
+//!
+//! # Limits
+//!
+//! Buffers are host memory, even if the MPI is CUDA-aware, and counts may pass `i32`. A group holds
+//! at most 128 chunks of `mpi.chunk_bytes`, and each long message two more. A wait polls, with
+//! sleeps that grow to 4 ms.
 
 #[allow(unsafe_code)]
 mod calls;

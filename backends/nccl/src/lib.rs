@@ -1,6 +1,6 @@
 //! The NCCL backend: a [`Group`](dist_core::Group)'s calls on CUDA memory.
 //!
-//! **It has not run on a GPU yet.** `docs/nccl.md` says what has been checked, and how.
+//! **It has not run on a GPU yet.** `docs/tested.md` says what has been checked, and how.
 //!
 //! - **Nothing is linked.** The driver and `libnccl.so.2` are loaded at run time, so building needs
 //!   no CUDA toolkit.
@@ -27,6 +27,36 @@
 //!     Err(why) => println!("NCCL cannot run here: {why}"),
 //! }
 //! ```
+//!
+//! # What NCCL is asked to do
+//!
+//! | call | NCCL calls |
+//! |---|---|
+//! | gather, scatter, all-to-all, uneven all-gather, a batch of messages | one group of sends and receives |
+//! | uneven reduce-scatter | one group of reduces |
+//! | all-gather along an inner axis | one group of all-gathers, one a row |
+//! | a batch of collectives | one after the other, so ranks may batch differently |
+//! | anything in a group of one | a copy |
+//! | `split` | `ncclCommSplit` |
+//! | `shrink` | `ncclCommShrink` from NCCL 2.28.7, if no call was captured, failed or still being enqueued; otherwise all connect afresh |
+//!
+//! # Limits
+//!
+//! - A message's dtype and count are compared with its receive's, even if it is empty, and so is
+//!   its order with collectives that are made of messages. What a host plugin refuses to carry is
+//!   not compared, with a warning.
+//! - A call waits if 65,536 before it are not yet compared, or 512 if the host backend is MPI or a
+//!   plugin.
+//! - [`wait`] is not held up by calls on other streams, unless this backend is a plugin. After a
+//!   capture it returns once all ranks have captured.
+//! - The first message between two ranks cannot be captured. A captured call allocates no GPU
+//!   memory, and from it until the next ordinary call the watchdog queries an event only at its
+//!   deadline.
+//! - Dropping a group waits at most 2 s. The watchdog then lets enqueued calls end, and aborts a
+//!   communicator that takes over 5 s to flush. A rank that exits with no `wait` gives the others 2
+//!   s to make its last calls.
+//! - NCCL starts a thread for each call on a non-blocking communicator. A replayed graph does not
+//!   pay that.
 
 mod alone;
 mod backend;

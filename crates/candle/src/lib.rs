@@ -17,7 +17,20 @@
 //!   differ, or a rank refuses the call, all get an error and the group stays usable.
 //! - **No gradient flows through a call.** A backward pass that reaches one is an error.
 //! - **On CUDA**, with the feature `cuda`, a call returns once it is on the device's stream. Call
-//!   [`wait`] before you trust a result. This has not run on a GPU; see `docs/candle.md`.
+//!   [`wait`] before you trust a result. This has not run on a GPU; see `docs/tested.md`.
+//!
+//! # Limits
+//!
+//! | dtypes | moved | reduced |
+//! |---|---|---|
+//! | `f32`, `f64`, `f16`, `bf16`, `u8`, `u32`, `i32`, `i64` | yes | yes |
+//! | `i16`, `f8e4m3`, `f8e8m0` | yes | refused |
+//! | `f4`, `f6e2m3`, `f6e3m2`, packed as in safetensors | if each view and part begins and ends on whole bytes | refused |
+//!
+//! A tensor that is sent or broadcast has at most 29 axes. One thread at a time may send to a peer
+//! with one tag, or receive from it. On a GPU, a copy that rearranges a tensor spans at most 2³¹ −
+//! 1 elements, since candle's kernels count in 32 bits. What `recv` returns has no history, nor has
+//! a broadcast but on its root.
 
 mod agreement;
 mod autograd;

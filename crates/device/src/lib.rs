@@ -14,6 +14,25 @@
 //! }
 //! # Ok::<(), dist_device::Error>(())
 //! ```
+//!
+//! | `CUDA_VISIBLE_DEVICES` | visible |
+//! |---|---|
+//! | unset | all |
+//! | empty, or `-1` | none |
+//! | `0,-1,2` | GPU 0: the list ends at the first entry that names no device |
+//! | `GPU-8932f937` | the one GPU whose UUID starts so |
+//! | `MIG-…` | that instance, with its own memory and its parent's PCI id |
+//! | `0,1,0` | none: CUDA refuses a repeat |
+//!
+//! | device | is listed as | its memory |
+//! |---|---|---|
+//! | a GPU in MIG mode, driver R570 or later | one device for each GPU instance | the instance's |
+//! | the same, older drivers | the first visible instance, which hides all other devices | the instance's |
+//! | GB10, Jetson | one GPU | the host's, within the cgroup's limit |
+//! | an AMD card in partitions | one device for each, with the card's PCI id and NUMA node | the partition's |
+//!
+//! NVML must have `nvmlDeviceGetMemoryInfo_v2`. On AMD, `ROCR_VISIBLE_DEVICES` applies first, and
+//! then `HIP_VISIBLE_DEVICES` or else `CUDA_VISIBLE_DEVICES`.
 
 mod amd;
 #[allow(unsafe_code)]

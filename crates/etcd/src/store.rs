@@ -32,6 +32,10 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 /// Calls are linearizable and take effect once, whichever member is lost meanwhile. They block,
 /// also inside an async runtime. A client that has had no answer for `keepalive` (at least 4 s), or
 /// whose lease has lapsed, fails from then on with [`ErrorKind::PeerLost`].
+///
+/// A request that has no answer in 200 ms also goes to the next member. Names are HMACs, and values
+/// are encrypted and bound to their key with ChaCha20-Poly1305, under keys that HKDF derives from
+/// the token and a random salt.
 pub struct EtcdStore {
     driver: Driver,
     local_ip: IpAddr,

@@ -62,6 +62,18 @@ impl Builder {
 
     /// Lets clients and servers other than the master leave and come back, and further servers
     /// join, at any time. Every member must choose the same. By default, all join at the start.
+    ///
+    /// Calls to a server that is away fail with `PeerLost`, and later ones reach its new process. A
+    /// server is added with the same `Roles` and a rank beyond them.
+    ///
+    /// | | a restarted server | an added server |
+    /// |---|---|---|
+    /// | global rank | the same | `total() + rank - servers` |
+    /// | `Router`, `servers_for` | counted | not counted |
+    /// | rounds and `register` | those that include it fail with `PeerLost` | go on without it |
+    ///
+    /// If the rank still has a process, a newcomer gets `Mismatch`, unless that process is silent
+    /// for 5 s or `keepalive`. It is then replaced, and shuts down if it wakes.
     pub fn dynamic(mut self) -> Self {
         self.config.terms.dynamic = true;
         self
@@ -70,6 +82,10 @@ impl Builder {
     /// Like [`dynamic`](Self::dynamic), and the master can restart too: the others join its next
     /// process, and their [`shutdown`](crate::Rpc::shutdown) waits for one. Every member must
     /// choose the same. By default, a new master begins a new world.
+    ///
+    /// It comes back at the same host name and port with `connect`, and anywhere with `join` if the
+    /// store outlives it. A paused master is not replaced. While it is away, calls between the
+    /// others go on and joins wait. Rounds that include a member which has joined again fail.
     pub fn restartable_master(mut self) -> Self {
         self.config.terms.restartable_master = true;
         self.dynamic()

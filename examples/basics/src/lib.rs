@@ -9,6 +9,8 @@ mod manual {
     struct Collectives;
     #[doc = include_str!("../../../docs/elastic.md")]
     struct Elastic;
+    #[doc = include_str!("../../../docs/guide.md")]
+    struct Guide;
     #[doc = include_str!("../../../docs/launching.md")]
     struct Launching;
     #[doc = include_str!("../../../docs/steps.md")]

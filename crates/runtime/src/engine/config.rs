@@ -28,7 +28,8 @@ pub enum DeviceKind {
 /// What [`Engine::start`](crate::Engine::start) needs to know.
 ///
 /// Every field may be left out. One that keeps its default defers to `dist.toml` and the `DIST_*`
-/// variables.
+/// variables. Ranks may differ only in `init_method`, `timeout`, `pin`, `base_device` and
+/// `device_step`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -49,7 +50,8 @@ pub struct EngineConfig {
     /// On by default. Off, host memory is reduced over TCP instead of through shared memory.
     pub custom_all_reduce: bool,
     /// The elements in one token's hidden state. With `max_tokens`, it sizes the staging buffer
-    /// that each group takes on a GPU in deterministic mode.
+    /// that each group takes on a GPU in deterministic mode: 4 bytes an element, from 1 MiB to
+    /// 1 GiB. The setting `nccl.staging_bytes` wins.
     pub hidden_size: Option<usize>,
     /// The most tokens in one collective. Larger ones still work, in several rounds.
     pub max_tokens: Option<usize>,

@@ -57,6 +57,8 @@ pub enum Promise {
 }
 
 /// The suite's settings, which must be the same on all ranks.
+///
+/// It neither kills ranks nor makes them disagree.
 #[derive(Clone, Debug)]
 pub struct Suite {
     seed: u64,
