@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import time
 from pathlib import Path
@@ -36,6 +37,8 @@ def ranks(port):
         os.environ.update(
             RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
         )
+        # A shell starts its background jobs with this signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         body(rank)
 
     def run(size, body, codes=None):
