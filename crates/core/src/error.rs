@@ -177,28 +177,50 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let message = self.message();
         let (headline, details) = message.split_at(message.find('\n').unwrap_or(message.len()));
-        if let Some(reporter) = self.reporter() {
-            write!(f, "rank {reporter} reports: ")?;
-        }
-        f.write_str(headline)?;
-        if let Some(operation) = self.operation() {
-            write!(f, " during {operation}")?;
-        }
-        if let Some(sequence) = self.sequence() {
-            write!(f, " #{sequence}")?;
-        }
-        if let Some(group) = self.group() {
-            write!(f, " on group {group}")?;
-        }
-        f.write_str(details)
+        let parts = [
+            self.reporter().map(|reporter| format!("rank {reporter} reports: ")),
+            Some(headline.to_owned()),
+            self.operation().map(|operation| format!(" during {operation}")),
+            self.sequence().map(|sequence| format!(" #{sequence}")),
+            self.group().map(|group| format!(" on group {group}")),
+            Some(details.to_owned()),
+        ];
+        // One write: ranks fail together and share standard error, which has no buffer.
+        f.write_str(&String::from_iter(parts.into_iter().flatten()))
     }
 }
 
 /// Readable, because this is what `main` and `unwrap` print.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.kind())
+        f.write_str(&format!("{:?}: {self}", self.kind()))
     }
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Write;
+
+    use super::{Error, ErrorKind};
+
+    struct Writes(Vec<String>);
+
+    impl Write for Writes {
+        fn write_str(&mut self, text: &str) -> std::fmt::Result {
+            self.0.push(text.into());
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn an_error_is_printed_in_one_write() {
+        let error = Error::new(ErrorKind::PeerLost, "rank 2 died\nmore");
+        let error = error.reported_by(1).with_call("barrier", Some(7)).with_group("tp");
+        let mut writes = Writes(Vec::new());
+        write!(writes, "{error}{error:?}").unwrap();
+        let text = "rank 1 reports: rank 2 died during barrier #7 on group tp\nmore";
+        assert_eq!(writes.0, [text.to_owned(), format!("PeerLost: {text}")]);
+    }
+}

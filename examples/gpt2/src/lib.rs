@@ -19,3 +19,9 @@ pub use generator::{Generator, follow};
 pub use model::{Config, Stage};
 pub use sequence::{Completion, Event, Options, Sequence};
 pub use update::Updates;
+
+/// Prints a line to standard error in one write, so that the ranks do not tear each other's lines.
+pub fn log(text: std::fmt::Arguments<'_>) {
+    let line = format!("{text}\n");
+    eprint!("{line}");
+}

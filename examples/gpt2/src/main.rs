@@ -8,7 +8,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use dist_gpt2::{Client, Config, Event, Generator, Options, Stage, Updates, follow, hub, server};
+use dist_gpt2::{
+    Client, Config, Event, Generator, Options, Stage, Updates, follow, hub, log, server,
+};
 use dist_runtime::topology::Sizes;
 use dist_runtime::{DeviceKind, Engine, EngineConfig, Init, Spawn};
 use serde::{Deserialize, Serialize};
@@ -93,7 +95,7 @@ fn main() -> ExitCode {
     match start(cli) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("gpt2: {error:#}");
+            log(format_args!("gpt2: {error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -126,9 +128,7 @@ fn run_rank(engine: &Engine, (cli, folder): (Cli, PathBuf)) -> Result<()> {
     let rank = engine.world().rank();
     let stage = Stage::load(&folder, Config::read(&folder)?, engine)
         .with_context(|| format!("cannot load {}", folder.display()))?;
-    // One write, so that the ranks do not tear each other's lines.
-    let loaded = format!("rank {rank} loaded {} MiB\n", stage.loaded_bytes() >> 20);
-    eprint!("{loaded}");
+    log(format_args!("rank {rank} loaded {} MiB", stage.loaded_bytes() >> 20));
     let address = match &cli.action {
         Action::Serve { weights_at, .. } => weights_at.clone(),
         Action::Generate(_) => None,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use dist_runtime::{Engine, ErrorKind, Init, ReduceOp, World};
 
-use crate::{Client, Stage};
+use crate::{Client, Stage, log};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -36,7 +36,7 @@ impl Updates {
                     Ok(joint) => receive(&joint, &mut number, &sender, client.as_ref()),
                 };
                 if let Err(error) = outcome {
-                    eprintln!("rank {} keeps its weights: {error:#}", own.rank());
+                    log(format_args!("rank {} keeps its weights: {error:#}", own.rank()));
                     thread::sleep(RETRY_AFTER);
                 }
             }
@@ -53,7 +53,7 @@ impl Updates {
         match new {
             Ok(new) if all_can[0] => *stage = new,
             Ok(_) => {}
-            Err(error) => eprintln!("cannot use the trainer's checkpoint: {error:#}"),
+            Err(error) => log(format_args!("cannot use the trainer's checkpoint: {error:#}")),
         }
         Ok(all_can[0])
     }

@@ -91,7 +91,9 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |error| {
-            eprintln!("{who}: {error}");
+            // One write, so that the ranks do not tear each other's lines.
+            let line = format!("{who}: {error}\n");
+            eprint!("{line}");
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

@@ -144,6 +144,10 @@ fn exit_with<W: Spawned>(
         }
         Ok(succeeded)
     };
-    let succeeded = exchange().inspect_err(|error| eprintln!("{error}"));
+    let succeeded = exchange().inspect_err(|error| {
+        // One write, so that the ranks do not tear each other's lines.
+        let line = format!("{error}\n");
+        eprint!("{line}");
+    });
     std::process::exit(i32::from(succeeded != Ok(true)))
 }

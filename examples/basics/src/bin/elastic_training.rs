@@ -92,7 +92,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                 if matches!(error.kind(), PeerLost | Timeout | Aborted)
                     && argument(3) != "exit" =>
             {
-                eprintln!("{error}");
+                // One write, so that the ranks do not tear each other's lines.
+                let line = format!("{error}\n");
+                eprint!("{line}");
                 group.shrink(WAIT)?
             }
             Err(error) => return Err(error.into()),

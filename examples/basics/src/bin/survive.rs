@@ -29,7 +29,9 @@ fn main() -> Result<()> {
         match step(&group) {
             Ok(total) => totals.push(total),
             Err(error) if error.kind() == ErrorKind::PeerLost => {
-                eprintln!("{error}");
+                // One write, so that the ranks do not tear each other's lines.
+                let line = format!("{error}\n");
+                eprint!("{line}");
                 group = group.shrink(Duration::from_secs(30))?;
                 // Some ranks may have finished the step that failed on others.
                 let mut done = [totals.len() as u64];

@@ -86,7 +86,9 @@ fn serve(own: &World, meeting: Meeting) -> Result<()> {
     std::thread::spawn(move || {
         loop {
             if let Err(error) = receive(&updater.0, &meeting, &updater.1) {
-                eprintln!("no update: {error}");
+                // One write, so that the ranks do not tear each other's lines.
+                let line = format!("no update: {error}\n");
+                eprint!("{line}");
                 std::thread::sleep(Duration::from_millis(200));
             }
         }

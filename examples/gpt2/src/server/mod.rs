@@ -43,7 +43,7 @@ pub fn serve(
 ) -> Result<()> {
     // A launcher sends TERM when a rank dies, and clients should still learn the cause.
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    eprintln!("serving {model} on http://{}", listener.local_addr()?);
+    crate::log(format_args!("serving {model} on http://{}", listener.local_addr()?));
     let service = Arc::new(Service { model: model.to_owned(), client: client.clone() });
     let (weak, waker) = (Arc::downgrade(&service), signals.handle());
     thread::spawn(move || accept(&listener, &weak));

@@ -10,7 +10,8 @@ dist.init_process_group("gloo")
 total = torch.tensor([dist.get_rank() + 1])
 dist.all_reduce(total)
 restart = os.environ["TORCHELASTIC_RESTART_COUNT"]
-print(f"restart {restart}, rank {dist.get_rank()} of {dist.get_world_size()}: sum {total.item()}")
+line = f"restart {restart}, rank {dist.get_rank()} of {dist.get_world_size()}: sum {total.item()}\n"
+print(line, end="")  # One write, as the ranks share an unbuffered output.
 while restart == "0":
     dist.barrier()
     time.sleep(0.05)

@@ -13,5 +13,6 @@ attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 if len(sys.argv) > 1 and attempt == "0" and dist.get_rank() == 1:
     os._exit(1)
 dist.barrier()
-print(f"attempt {attempt}, rank {dist.get_rank()}: sum {total.item()}")
+# One write, as the ranks share an unbuffered output.
+print(f"attempt {attempt}, rank {dist.get_rank()}: sum {total.item()}\n", end="")
 dist.destroy_process_group()
