@@ -55,6 +55,7 @@ fn any_range_of_a_shared_buffer_is_reduced_and_the_rest_left_alone() {
 
 /// Zeroed pages cost nothing until they are written, so only the receiver needs real memory.
 #[test]
+#[ignore = "slow; CI runs it"]
 fn a_buffer_over_four_gibibytes() {
     const LEN: usize = (4 << 30) + 4104;
     const MARKS: [usize; 5] = [0, (2 << 30) + 1, (4 << 30) - 1, 4 << 30, LEN - 1];

@@ -41,7 +41,30 @@ fn reworded(timeout: &Error, finding: &Finding) -> Option<Error> {
         // The backend's absentee has made the call since, or this rank waits for others too.
         Some(peer) if peer != culprit && !waiters.contains(peer) => return None,
         Some(peer) if !waiters.contains(peer) => format!("{said}\n  {verdict}"),
+        // The rank that timed out has gone on, so this is a wait that came of its timeout.
+        _ if timeout.reporter().is_some_and(|reporter| !waiters.contains(reporter)) => return None,
         _ => format!("timed out because of {cause}\n  {verdict}\n  {said}"),
     };
     Some(timeout.clone().with_message(message).with_peer(culprit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::reworded;
+    use crate::flight::Finding;
+    use crate::{Error, ErrorKind};
+
+    #[test]
+    fn only_a_wait_that_held_up_the_reporter_moves_the_blame() {
+        let timeout = Error::new(ErrorKind::Timeout, "").with_peer(2).reported_by(1);
+        let blamed = |waiters: &[usize]| {
+            let (waiters, culprits) =
+                (waiters.iter().copied().collect(), [0].into_iter().collect());
+            let finding = Finding { waiters, culprits, cause: String::new(), text: String::new() };
+            reworded(&timeout, &finding).unwrap_or(timeout.clone()).peer()
+        };
+        assert_eq!(blamed(&[1, 2]), Some(0));
+        // Rank 2 woke after the others had gone on, and only then waited for rank 0.
+        assert_eq!(blamed(&[2]), Some(2));
+    }
 }

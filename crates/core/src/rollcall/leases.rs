@@ -22,10 +22,10 @@ fn key(session: &str, rank: usize) -> String {
 
 impl RollCall<'_> {
     /// Returns the process that has this rank's lease already, if one has.
-    pub(super) fn lease(&self, session: &str) -> Result<Option<Process>> {
+    pub(super) fn lease(&self, me: &Entry, session: &str) -> Result<Option<Process>> {
         let Some(leases) = self.leases else { return Ok(None) };
-        let holder = leases.lease(&key(session, self.rank), &encode(&self.process())?)?;
-        holder.as_deref().map(decode).transpose()
+        let holder = leases.lease(&key(session, self.rank), &encode(me)?)?;
+        holder.map(|entry| Ok(decode::<Entry>(&entry)?.process)).transpose()
     }
 
     /// For rank 0, between its waits.
@@ -49,12 +49,12 @@ impl RollCall<'_> {
         Ok(false)
     }
 
-    /// A process that has handed in one of the `cards`, and has no lease any more.
+    /// A process that has handed in one of the `cards`, and whose lease is gone or a successor's.
     pub(super) fn find_lost(&self, session: &str, cards: &Gather<'_>) -> Result<Option<Process>> {
         let Some(leases) = self.leases else { return Ok(None) };
         let came = (1..).zip(&cards.values).filter(|(_, card)| !card.is_empty());
         let held = leases.multi_get(&Vec::from_iter(came.clone().map(|it| key(session, it.0))))?;
-        let lost = came.zip(held).find(|(_, lease)| lease.is_empty());
+        let lost = came.zip(held).find(|((_, card), lease)| lease != *card);
         lost.map(|((_, card), _)| Ok(decode::<Entry>(card)?.process)).transpose()
     }
 }

@@ -207,7 +207,7 @@ impl<'a> RollCall<'a> {
         let session = me.ticket.clone();
         let opening = Opening { session: session.clone(), size: self.size, leader: self.process() };
         let opening = encode(&opening)?;
-        self.lease(&session)?;
+        self.lease(&me, &session)?;
         self.store.set(OPEN, &opening)?;
         let decided = self.collect(me, &opening).and_then(|entries| {
             let cards =
@@ -370,7 +370,7 @@ impl<'a> RollCall<'a> {
 
     /// Returns what is wrong, if another process has come as this rank.
     fn hand_in(&self, me: &Entry, session: &str) -> Result<Option<Error>> {
-        if let Some(rival) = self.lease(session)? {
+        if let Some(rival) = self.lease(me, session)? {
             return Ok(Some(self.claimed_twice(&rival)));
         }
         let entry = encode(me)?;

@@ -123,3 +123,52 @@ fn the_error_of_a_crashed_run_is_not_the_next_ones() {
         assert_eq!(met.map(|met| met.unwrap().1).collect::<Vec<_>>(), [3, 4, 5]);
     });
 }
+
+/// Leases, of which rank 1's has passed to a successor by the time that anyone looks.
+#[derive(Debug, Default)]
+struct Succeeded(MemoryStore);
+
+impl Store for Succeeded {
+    fn lease(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.set(key, if key.ends_with("/1") { b"a successor" } else { value }).map(|()| None)
+    }
+
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.0.set(key, value)
+    }
+
+    fn get(&self, key: &str, timeout: Duration) -> Result<Vec<u8>> {
+        self.0.get(key, timeout)
+    }
+
+    fn try_get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.0.try_get(key)
+    }
+
+    fn add(&self, key: &str, delta: i64) -> Result<i64> {
+        self.0.add(key, delta)
+    }
+
+    fn compare_set(&self, key: &str, old: &[u8], new: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.0.compare_set(key, old, new)
+    }
+
+    fn delete(&self, key: &str) -> Result<bool> {
+        self.0.delete(key)
+    }
+}
+
+#[test]
+fn a_successors_lease_does_not_hide_a_death() {
+    let (store, leases) = (MemoryStore::new(), Succeeded::default());
+    let call = |rank| {
+        let roll_call = RollCall::new(&store, rank, 2, "here", LONG).with_leases(Some(&leases));
+        roll_call.run((), |_| Ok(vec![(); 2])).unwrap_err()
+    };
+    std::thread::scope(|threads| {
+        let ranks = [0, 1].map(|rank| threads.spawn(move || call(rank)));
+        for error in ranks.map(|it| it.join().unwrap()) {
+            assert_eq!((error.kind(), error.peer()), (ErrorKind::PeerLost, Some(1)), "{error}");
+        }
+    });
+}

@@ -238,6 +238,7 @@ fn groups_form_and_go_without_a_message() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn news_costs_each_rank_a_logarithmic_number_of_messages() {
     let abort = |network: &mut Network| {
         network.act(1, |protocol, _| protocol.fail(0, &Error::new(ErrorKind::Aborted, "")));

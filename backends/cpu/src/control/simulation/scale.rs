@@ -42,6 +42,7 @@ fn time_out(network: &mut Network, absent: &[usize], askers: usize) -> String {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn a_timeout_scales_whether_one_rank_asks_or_all() {
     for (what, askers) in [("one rank times out", 1), ("all time out", usize::MAX)] {
         assert_scales(what, 30, |network, _| {
@@ -53,6 +54,7 @@ fn a_timeout_scales_whether_one_rank_asks_or_all() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn a_timeout_scales_and_names_only_the_suspended_ranks() {
     assert_scales("all time out on suspended ranks", 30, |network, size| {
         let absent = Vec::from_iter([0].into_iter().chain(size / 2..size / 2 + size / 10));
@@ -62,6 +64,7 @@ fn a_timeout_scales_and_names_only_the_suspended_ranks() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn timeouts_of_receives_scale_though_each_rank_waits_in_another_call() {
     assert_scales("all receives time out", 30, |network, size| {
         for me in 0..size {
@@ -79,6 +82,7 @@ fn timeouts_of_receives_scale_though_each_rank_waits_in_another_call() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn exits_scale_with_a_cause_or_without() {
     assert_scales("all exit", 20, |network, size| (0..size).for_each(|me| network.exit(me)));
     assert_scales("all drop a group for a cause", 20, |network, size| {
@@ -91,6 +95,7 @@ fn exits_scale_with_a_cause_or_without() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn the_deaths_of_a_tenth_of_the_ranks_share_frames() {
     // Every rank must learn of every death, which may end a group of its own, so bytes do grow.
     assert_scales("a tenth die", 200, |network, size| {

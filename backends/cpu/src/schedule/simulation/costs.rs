@@ -167,6 +167,7 @@ fn check_uneven_all_to_all(hosts: &[Vec<usize>]) {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn sixteen_hosts_of_64_ranks() {
     let hosts = blocks(&[64; 16]);
     check_large_calls(&hosts, 8);
@@ -175,7 +176,7 @@ fn sixteen_hosts_of_64_ranks() {
 }
 
 #[test]
-#[ignore = "takes a minute; CI runs it"]
+#[ignore = "slow; CI runs it"]
 fn a_hundred_and_twenty_eight_hosts_of_8_ranks() {
     let hosts = blocks(&[8; 128]);
     check_large_calls(&hosts, 2);
@@ -184,7 +185,7 @@ fn a_hundred_and_twenty_eight_hosts_of_8_ranks() {
 }
 
 #[test]
-#[ignore = "takes half a minute; CI runs it"]
+#[ignore = "slow; CI runs it"]
 fn sockets_stay_few_on_a_thousand_hosts_even_in_rank_order() {
     let hosts = cyclic(1021, 1021);
     for kind in [AllReduce, Reduce, Broadcast, AllGather, ReduceScatter] {

@@ -53,6 +53,7 @@ fn every_call_on_ranks_that_are_dealt_out() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn every_call_on_1024_ranks() {
     for hosts in [blocks(&[64; 16]), cyclic(1024, 128)] {
         for kind in COLLECTIVES {
@@ -64,6 +65,7 @@ fn every_call_on_1024_ranks() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn reductions_and_broadcast_on_4096_ranks() {
     for hosts in [blocks(&[8; 512]), cyclic(1021, 1021)] {
         for kind in [OpKind::AllReduce, OpKind::Reduce, OpKind::Broadcast] {
