@@ -72,6 +72,7 @@ fn encryption_changes_no_result() {
 
 /// Reductions then take several rounds, or a chain, and all-to-alls go by host.
 #[test]
+#[ignore = "slow; CI runs it"]
 fn more_ranks_than_may_all_send_to_each_other() {
     conform_with(7, Layout::Tcp, false, 3);
     conform_with(7, Layout::Blocks(3), false, 2);
@@ -86,6 +87,7 @@ fn a_large_host_and_a_small_one() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn bits_are_the_same_from_run_to_run() {
     assert_eq!(conform(5, Layout::Blocks(2), false), conform(5, Layout::Blocks(2), false));
 }

@@ -8,6 +8,7 @@ use crate::process::{descriptors, shared_mappings, status};
 use crate::{LAYOUTS, Layout, sum};
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn sixty_four_ranks_reduce_on_few_sockets_and_exchange_all_to_all() {
     const SIZE: usize = 64;
     for layout in LAYOUTS {

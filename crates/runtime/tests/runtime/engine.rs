@@ -182,36 +182,43 @@ fn what_can_never_work_is_refused_without_waiting_for_other_ranks() {
     assert_says(&Engine::start_with(&config, with_device).unwrap_err(), &["base_device"]);
 }
 
+/// In a process of its own, since another test's engine of one rank would pin all threads.
 #[test]
 fn ranks_divide_the_inherited_cpus_unless_pinning_is_off() {
-    let inherited = dist_affinity::allowed_cpus().unwrap();
-    let masks = |config| on_engines(2, config, |_| Ok(dist_affinity::allowed_cpus().unwrap()));
-    let planned: Vec<_> =
-        dist_affinity::plan_here(&[None; 2]).iter().map(|it| it.cpus().clone()).collect();
-    let (pinned, mut free) = (EngineConfig::default(), EngineConfig::default());
-    free.pin = false;
-    assert_eq!(masks(&pinned), planned);
-    assert_eq!(masks(&free), [inherited.clone(), inherited.clone()]);
-    assert_eq!(
-        dist_affinity::allowed_cpus().unwrap(),
-        inherited,
-        "ranks that are threads move alone"
-    );
+    dist_test::isolated(|| {
+        let inherited = dist_affinity::allowed_cpus().unwrap();
+        let masks = |config| on_engines(2, config, |_| Ok(dist_affinity::allowed_cpus().unwrap()));
+        let planned: Vec<_> =
+            dist_affinity::plan_here(&[None; 2]).iter().map(|it| it.cpus().clone()).collect();
+        let (pinned, mut free) = (EngineConfig::default(), EngineConfig::default());
+        free.pin = false;
+        assert_eq!(masks(&pinned), planned);
+        assert_eq!(masks(&free), [inherited.clone(), inherited.clone()]);
+        assert_eq!(
+            dist_affinity::allowed_cpus().unwrap(),
+            inherited,
+            "ranks that are threads move alone"
+        );
+        Ok(())
+    });
 }
 
 #[test]
 fn a_rank_that_its_launcher_has_pinned_keeps_its_cpus() {
-    // Rank 1 has one CPU to itself, so rank 0 is alone with the full mask and does not halve it.
-    let alone = dist_affinity::plan_here(&[None]).remove(0);
-    let one_cpu = dist_affinity::plan_here(&[None; 1024]).remove(0);
-    let masks = on_ranks(2, |rank, init| {
-        if rank == 1 {
-            one_cpu.apply_to_thread();
-        }
-        let _engine = Engine::start_with(&EngineConfig::default(), init).unwrap();
-        dist_affinity::allowed_cpus().unwrap()
+    dist_test::isolated(|| {
+        // Rank 1 has one CPU to itself, so rank 0 is alone with the full mask and does not halve it.
+        let alone = dist_affinity::plan_here(&[None]).remove(0);
+        let one_cpu = dist_affinity::plan_here(&[None; 1024]).remove(0);
+        let masks = on_ranks(2, |rank, init| {
+            if rank == 1 {
+                one_cpu.apply_to_thread();
+            }
+            let _engine = Engine::start_with(&EngineConfig::default(), init).unwrap();
+            dist_affinity::allowed_cpus().unwrap()
+        });
+        assert_eq!(masks, [alone.cpus().clone(), one_cpu.cpus().clone()]);
+        Ok(())
     });
-    assert_eq!(masks, [alone.cpus().clone(), one_cpu.cpus().clone()]);
 }
 
 #[test]
