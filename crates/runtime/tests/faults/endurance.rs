@@ -50,8 +50,9 @@ fn assert_flat(world: &Group, times: usize, work: impl Fn(usize) -> Result<()>) 
     Ok(())
 }
 
-/// The first tenth must fill the list of how the last 256 groups ended.
-const GROUPS: usize = 3000;
+/// The first tenth must fill the bounded lists, of which the longest has the stats of 1,024 names.
+/// Later groups reuse its names, since a parent keeps a count for each.
+const GROUPS: usize = 24_000;
 
 fn stay_flat(layout: Layout, calls: usize, groups: usize) {
     layout.ranks(3).deadline(Duration::from_secs(1200)).run_bare(|rank| {
@@ -63,7 +64,7 @@ fn stay_flat(layout: Layout, calls: usize, groups: usize) {
             _ => world.run(Call::all_reduce(&mut [1_u32; 16], ReduceOp::Sum)),
         })?;
         assert_flat(&world, groups, |index| match index % 2 {
-            0 => sum(&world.subgroup(&format!("group{index}"), &[2, 0, 1])?, 100),
+            0 => sum(&world.subgroup(&format!("group{}", index % (GROUPS / 10)), &[2, 0, 1])?, 100),
             _ => sum(&world.split("split", u64::from(rank == index % 3), 0)?, 100),
         })?;
         Ok(())
