@@ -67,6 +67,16 @@ fn stay_flat(layout: Layout, calls: usize, groups: usize) {
             0 => sum(&world.subgroup(&format!("group{}", index % (GROUPS / 10)), &[2, 0, 1])?, 100),
             _ => sum(&world.split("split", u64::from(rank == index % 3), 0)?, 100),
         })?;
+        if groups < GROUPS {
+            return Ok(()); // The bounded lists are still filling.
+        }
+        let memory = status("RssAnon");
+        for index in 0..groups {
+            sum(&world.subgroup(&format!("new{index}"), &[2, 0, 1])?, 100)?;
+        }
+        // Each new name leaves its count in a hash table, and nothing else.
+        let (later, most) = (status("RssAnon"), memory + 128 + groups * 48 / 1024);
+        assert!(later <= most, "{memory} KiB became {later} KiB with {groups} new names");
         Ok(())
     });
 }
