@@ -63,13 +63,12 @@ fn stay_flat(layout: Layout, calls: usize, groups: usize) {
             2 => world.all_gather(&[0_f32; 4], &mut [0_f32; 12]),
             _ => world.run(Call::all_reduce(&mut [1_u32; 16], ReduceOp::Sum)),
         })?;
+        // Memory grows until the lists of past groups are full.
+        (0..800).try_for_each(|_| sum(&world.subgroup("early", &[2, 0, 1])?, 100))?;
         assert_flat(&world, groups, |index| match index % 2 {
             0 => sum(&world.subgroup(&format!("group{}", index % (GROUPS / 10)), &[2, 0, 1])?, 100),
             _ => sum(&world.split("split", u64::from(rank == index % 3), 0)?, 100),
         })?;
-        if groups < GROUPS {
-            return Ok(()); // The bounded lists are still filling.
-        }
         let memory = status("RssAnon");
         for index in 0..groups {
             sum(&world.subgroup(&format!("new{index}"), &[2, 0, 1])?, 100)?;
